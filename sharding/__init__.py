@@ -1,0 +1,13 @@
+"""Meshes, presets and layouts. Knows no model."""
+
+from typing import TYPE_CHECKING
+
+from zoo import _lazy
+
+__all__ = ["Layout", "Placement", "Preset"]
+
+if TYPE_CHECKING:
+    from zoo.sharding.layout import Layout, Placement
+    from zoo.sharding.presets import Preset
+else:
+    __getattr__ = _lazy.attributes(__name__, {"Layout": "layout", "Placement": "layout", "Preset": "presets"})

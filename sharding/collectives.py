@@ -1,0 +1,139 @@
+"""How a layer runs on shards. Between layers arrays are global; inside one, every collective is written out.
+
+A weight enters a layer as one float32 copy per device, stacked along a leading axis that costs no memory. The
+gradient of that stack is each device's unreduced share, so `gather` alone decides how gradients are reduced: in
+float32, straight into the update layout, and once, however often the copies were used.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import lax
+
+from zoo.sharding.layout import Axes, Cuts, Layout, to_cuts, to_spec
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """A global array and how `on_shards` cuts it. With `copies`, a leading axis runs over those mesh axes."""
+
+    array: jax.Array
+    cuts: Cuts = dataclasses.field(metadata={"static": True})
+    copies: Axes | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+def live(layout: Layout, axes: Iterable[str]) -> Axes:
+    """Those of `axes` that still split anything here: an enclosing `shard_map` may have taken some."""
+    taken = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in axes if layout.size(axis) > 1 and axis not in taken)
+
+
+def dividing(layout: Layout, length: int, axes: Iterable[str]) -> Axes:
+    """As many of `axes` as divide `length`. Over the others, an activation is repeated."""
+    used: Axes = ()
+    for axis in live(layout, axes):
+        if length % layout.size(*used, axis) == 0:
+            used += (axis,)
+    return used
+
+
+def token_cuts(layout: Layout, shape: Sequence[int]) -> Cuts:
+    """How the leading dimensions of an activation are cut between layers: batch by replica, sequence by tp."""
+    wanted = [layout.batch_axes, ("tp",), *[()] * len(shape)]
+    return tuple(dividing(layout, length, axes) for length, axes in zip(shape, wanted, strict=False))
+
+
+def on_shards(layout: Layout, fn: Callable[..., Any], out: Cuts | list[Cuts], *args: Any) -> Any:
+    """Run `fn` on each device's piece of `args`, which are trees of `Split`. A list in `out` means many results."""
+
+    def each(pick: Callable[[Split], Any], tree: Any) -> Any:
+        return jax.tree.map(pick, tree, is_leaf=lambda node: isinstance(node, Split))
+
+    def local(*pieces: Any) -> Any:
+        return fn(*each(lambda x: x.array if x.copies is None else x.array[0], pieces))
+
+    if not live(layout, layout.mesh.axis_names):
+        return local(*args)
+    in_specs = each(lambda x: to_spec(x.cuts if x.copies is None else (x.copies, *x.cuts)), args)
+    out_specs = [to_spec(cuts) for cuts in out] if isinstance(out, list) else to_spec(out)
+    context = jax.sharding.get_abstract_mesh()
+    return jax.shard_map(
+        local,
+        mesh=context if context.manual_axes else layout.mesh,
+        axis_names=frozenset(layout.mesh.axis_names) - frozenset(context.manual_axes),
+        in_specs=in_specs,
+        out_specs=out_specs,
+        check_vma=False,  # the attention kernels do not declare it
+    )(*args)
+
+
+def constrain(layout: Layout, x: jax.Array, cuts: Cuts) -> jax.Array:
+    if not live(layout, layout.mesh.axis_names):
+        return x
+    spec = to_spec(live(layout, axes) for axes in cuts)
+    nested = jax.sharding.get_abstract_mesh().manual_axes
+    return lax.with_sharding_constraint(x, spec if nested else layout.sharding(spec))
+
+
+def all_gather(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
+    return lax.all_gather(x, axes, axis=dim, tiled=True) if axes else x
+
+
+def reduce_scatter(x: jax.Array, axes: Axes, scatter: Cuts) -> jax.Array:
+    """Sum `x` over `axes`, leaving each dimension cut as in `scatter`.
+
+    The scatters come first, so that the axes that remain, often the slow ones, carry only a shard.
+    """
+    for dim, cut in enumerate(scatter):
+        if cut:
+            x = lax.psum_scatter(x, cut, scatter_dimension=dim, tiled=True)
+    rest = _other(axes, scatter)
+    return lax.psum(x, rest) if rest else x
+
+
+def sum_copies(layout: Layout, shares: Split, cuts: Cuts) -> jax.Array:
+    """The sum of per-device shares, in a layout that refines theirs."""
+    local = functools.partial(reduce_scatter, axes=shares.copies or (), scatter=_beyond(cuts, shares.cuts))
+    return on_shards(layout, local, cuts, shares)
+
+
+def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = ()) -> Split:
+    """A parameter in its compute layout, with the dimensions in `whole` uncut. It travels in the type `wire`."""
+    layout, placement, value = param.get_metadata("layout"), param.get_metadata("placement"), param[...]
+
+    def cuts_of(spec: Any) -> Cuts:
+        # From the right, because a stack's leading axis is gone while one layer runs.
+        return tuple(live(layout, axes) for axes in to_cuts(spec)[len(spec) - value.ndim :])
+
+    storage, update = cuts_of(placement.storage), cuts_of(placement.update)
+    compute = tuple(() if dim in whole else axes for dim, axes in enumerate(cuts_of(placement.compute)))
+    copies = _other(live(layout, layout.mesh.axis_names), compute)
+    if not copies:
+        return Split(value, compute)
+
+    def local(shard: jax.Array) -> jax.Array:
+        for dim, axes in enumerate(_beyond(storage, compute)):
+            if axes:
+                shard = all_gather(shard.astype(wire or shard.dtype), axes, dim)
+        return shard.astype(dtype)[None]  # the compiler cancels this cast against the layer's
+
+    @jax.custom_vjp
+    def copy(x: jax.Array) -> jax.Array:
+        return on_shards(layout, local, (copies, *compute), Split(x, storage))
+
+    dtype = value.dtype
+    copy.defvjp(lambda x: (copy(x), None), lambda _, g: (sum_copies(layout, Split(g, compute, copies), update),))
+    return Split(copy(value), compute, copies)
+
+
+def _beyond(fine: Cuts, coarse: Cuts) -> Cuts:
+    return tuple(axes[len(prefix) :] for axes, prefix in zip(fine, coarse, strict=True))
+
+
+def _other(axes: Axes, cuts: Cuts) -> Axes:
+    return tuple(axis for axis in axes if not any(axis in cut for cut in cuts))

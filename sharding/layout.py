@@ -1,0 +1,125 @@
+"""Where a model's tensors live: the mesh, and three layouts for each parameter."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from zoo.errors import ZooError, check_int
+from zoo.sharding.mesh import granules_along
+from zoo.sharding.presets import BATCH_AXES
+
+Axes = tuple[str, ...]
+Cuts = tuple[Axes, ...]  # for each dimension, the mesh axes that cut it, coarsest first
+
+
+def to_spec(cuts: Iterable[Axes]) -> P:
+    return P(*(axes[0] if len(axes) == 1 else axes or None for axes in cuts))
+
+
+def to_cuts(spec: P) -> Cuts:
+    return tuple((entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A parameter as the model declares it. `unpadded` is its shape without a vocabulary's padding."""
+
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+    unpadded: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement(Tensor):
+    """A parameter's layouts: between steps, in its layer, and in the optimizer. Each refines the one it is cut from.
+
+    `replicated` names the mesh axes that should have split it, but divide none of its dimensions.
+    """
+
+    storage: P
+    compute: P
+    update: P
+    replicated: Axes = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A preset, resolved for one model on one set of devices. `zoo.layout_of(model)` returns it."""
+
+    preset: str
+    mesh: Mesh
+    zero: int
+    dtype: np.dtype  # the compute type
+    params: Mapping[str, Placement] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    @property
+    def batch_axes(self) -> Axes:
+        return tuple(axis for axis in BATCH_AXES if self.size(axis) > 1)
+
+    @property
+    def replicas(self) -> int:
+        """The number of pieces that a batch is split into."""
+        return self.size(*BATCH_AXES)
+
+    @property
+    def batch_sharding(self) -> NamedSharding:
+        return self.sharding(to_spec([self.batch_axes]))
+
+    @property
+    def parameters(self) -> int:
+        """The model's parameter count, without padding."""
+        return sum(math.prod(placement.unpadded) for placement in self.params.values())
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of token ids that the model knows, if it has a `vocab` axis."""
+        sizes = [p.unpadded[p.axes.index("vocab")] for p in self.params.values() if "vocab" in p.axes]
+        return max(sizes, default=None)
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
+
+    def sharding(self, spec: P | None = None) -> NamedSharding:
+        """`spec` on this mesh; without one, a copy on every device."""
+        return NamedSharding(self.mesh, P() if spec is None else spec)
+
+    def check_batch(self, batch_size: int, microbatches: int = 1) -> None:
+        check_int("The batch size", batch_size)
+        unit = self.replicas * microbatches
+        if batch_size % unit:
+            near = [size for size in (batch_size // unit * unit, (batch_size // unit + 1) * unit) if size]
+            parts = f"{self.replicas} replicas" + (f" x {microbatches} microbatches" if microbatches > 1 else "")
+            raise ZooError(
+                f"A global batch of {batch_size} does not divide into {parts} (preset {self.preset}). "
+                f"Use a batch size that is a multiple of {unit}, such as {' or '.join(map(str, near))}."
+            )
+
+    def __str__(self) -> str:
+        dcn = granules_along(self.mesh)
+        sizes = [
+            f"{axis}={size}" + (f" ({dcn[axis]} over DCN)" if dcn[axis] > 1 else "")
+            for axis, size in self.mesh.shape.items()
+            if size > 1
+        ]
+        devices = f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind}"
+        zero = f", ZeRO stage {self.zero}" if self.zero and self.size("dp") > 1 else ""
+        return f"{self.preset} on {devices}: {' x '.join(sizes) or 'nothing to split'}{zero}"
+
+
+def bytes_per_device(tree: Any) -> int:
+    """What one device holds of a tree of arrays, real or abstract."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def divisors(count: int) -> Sequence[int]:
+    return [size for size in range(1, count + 1) if count % size == 0]

@@ -1,0 +1,79 @@
+"""Devices, granules and hybrid ICI/DCN meshes."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from zoo.errors import ZooError, check_int
+from zoo.sharding.presets import AXES, check_sizes
+
+
+def simulate(devices: int) -> None:
+    """Run this process on `devices` CPU devices. Call it before anything else uses JAX."""
+    check_int("The number of simulated devices", devices)
+    try:
+        jax.config.update("jax_num_cpu_devices", devices)
+        jax.config.update("jax_platforms", "cpu")
+    except RuntimeError:
+        raise ZooError("JAX has started already. Call zoo.simulate before anything else uses it.") from None
+
+
+def hardware_name(devices: Sequence[Any]) -> str:
+    """What preset rules are matched against, such as "gpu NVIDIA H100 80GB HBM3 x8"."""
+    return f"{devices[0].platform} {devices[0].device_kind} x{len(devices)}"
+
+
+def _by_process(devices: Sequence[Any]) -> bool:
+    # TPU slices and NVLink domains have a slice_index. CPU devices may have one too, but it means nothing.
+    return devices[0].platform == "cpu" or getattr(devices[0], "slice_index", None) is None
+
+
+def _granule(device: Any) -> int:
+    return device.process_index if _by_process([device]) else device.slice_index
+
+
+def count_granules(devices: Sequence[Any]) -> int:
+    sizes = collections.Counter(map(_granule, devices))
+    if len(set(sizes.values())) > 1:
+        raise ZooError(
+            f"The granules (slices or hosts) have unequal numbers of devices: {dict(sizes)}. "
+            "Pass devices= with the same number from each."
+        )
+    return len(sizes)
+
+
+def build_mesh(ici: Mapping[str, int], dcn: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
+    inside, across = [ici[axis] for axis in AXES], [dcn[axis] for axis in AXES]
+    if max(across) == 1:
+        grid = mesh_utils.create_device_mesh(inside, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            inside, across, devices, process_is_granule=_by_process(devices), allow_split_physical_axes=True
+        )
+    return _auto_mesh(grid, AXES)
+
+
+def adopt_mesh(mesh: Mesh) -> Mesh:
+    """The user's mesh, checked, with the automatic axis types that the layers are written for."""
+    check_sizes(mesh.shape)
+    if granules_along(mesh).get("tp", 1) > 1:
+        raise ZooError("In this mesh tp crosses granules, over the slow network. Keep each tp group in one granule.")
+    return _auto_mesh(mesh.devices, mesh.axis_names)
+
+
+def granules_along(mesh: Mesh) -> dict[str, int]:
+    """For each mesh axis, the most granules that one line of devices along it touches."""
+    granule = np.vectorize(_granule, otypes=[int])(mesh.devices)
+    return {
+        axis: max(len(set(line)) for line in np.moveaxis(granule, index, -1).reshape(-1, mesh.shape[axis]))
+        for index, axis in enumerate(mesh.axis_names)
+    }
+
+
+def _auto_mesh(grid: np.ndarray, names: Sequence[str]) -> Mesh:
+    return Mesh(grid, tuple(names), axis_types=(AxisType.Auto,) * len(names))

@@ -1,0 +1,152 @@
+"""Presets: which mesh axes get the devices, and what is split over them. Pure data."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zoo.errors import ZooError, check_int, unknown
+
+AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # slowest link first
+BATCH_AXES = ("dp", "fsdp", "ep")
+DCN_AXES = ("pp", "dp", "fsdp")
+RESERVED_AXES = ("pp", "ep", "cp")  # in every mesh, but no layer splits its work over them
+
+# A logical axis on "tp" is computed in pieces. One on "fsdp" is where a parameter is preferably cut for storage.
+RULES: Mapping[str, str | None] = {
+    "vocab": "tp",
+    "heads": "tp",
+    "kv_heads": "tp",
+    "mlp": "tp",
+    "embed": "fsdp",
+    "head_dim": None,
+    "positions": None,
+    "layers": None,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    """Explicit mesh shapes inside a granule (`ici`) and across granules (`dcn`). One size in each may be -1.
+
+    `zero` says what is also split over `dp`: 1 the optimizer state, 2 the gradients too, 3 the parameters too.
+    `rules` maps logical axes to "tp", "fsdp" or None, on top of the default rules.
+    """
+
+    ici: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"dp": -1})
+    dcn: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"dp": -1})
+    zero: int = 0
+    rules: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    name: str = "custom"
+
+    def __post_init__(self) -> None:
+        check_sizes(self.ici)
+        check_sizes(self.dcn)
+        for axis, size in self.dcn.items():
+            if axis not in DCN_AXES and size != 1:
+                raise ZooError(f"{axis} cannot cross granules: the network is too slow. Put dp or fsdp in dcn.")
+        if self.zero not in (0, 1, 2, 3):
+            raise ZooError(f"zero must be 0, 1, 2 or 3, not {self.zero!r}.")
+        for logical, target in self.rules.items():
+            if target not in ("tp", "fsdp", None):
+                raise ZooError(f"The rule for {logical!r} must be 'tp', 'fsdp' or None, not {target!r}.")
+        if self.rules.get("layers"):
+            raise ZooError("The axis 'layers' cannot be split: layers run one after another.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """A preset that adapts: `tp` is the largest size up to `max_tp` that fits, and `inside` takes the rest."""
+
+    summary: str
+    inside: str
+    across: str
+    zero: int = 0
+    max_tp: float = 1
+
+
+PRESETS: Mapping[str, Named] = {
+    "ddp": Named("every device holds everything", "dp", "dp"),
+    "zero1": Named("optimizer state is split", "dp", "dp", zero=1),
+    "zero2": Named("optimizer state and gradients are split", "dp", "dp", zero=2),
+    "fsdp": Named("optimizer state, gradients and parameters are split", "fsdp", "fsdp"),
+    "hsdp": Named("fsdp on fast links, copies across the network", "fsdp", "dp"),
+    "tp": Named("tensor parallel as far as the model allows, the rest dp", "dp", "dp", max_tp=math.inf),
+    "hybrid": Named("fsdp x tp=2 on fast links, copies across the network", "fsdp", "dp", max_tp=2),
+}
+
+
+def list_presets() -> list[str]:
+    """The names of the presets."""
+    return list(PRESETS)
+
+
+def check_sizes(sizes: Mapping[str, int]) -> None:
+    if not isinstance(sizes, Mapping):
+        raise ZooError(f"A mesh shape maps axes to sizes, like {{'fsdp': 4, 'tp': 2}}; found {sizes!r}.")
+    for axis, size in sizes.items():
+        if axis not in AXES:
+            raise unknown("mesh axis", axis, AXES)
+        if size != -1:
+            check_int(f"The size of {axis}", size)
+        if axis in RESERVED_AXES and size != 1:
+            raise ZooError(f"{axis}={size} is not supported: no layer splits its work over {axis}. Use dp, fsdp or tp.")
+    if list(sizes.values()).count(-1) > 1:
+        raise ZooError(f"At most one size may be -1, but {spell(sizes)} has more.")
+
+
+def spell(sizes: Mapping[str, int]) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
+def fill(sizes: Mapping[str, int], count: int, what: str) -> dict[str, int]:
+    """A size for every mesh axis, with a -1 replaced so that they multiply to `count`."""
+    fixed = math.prod(size for size in sizes.values() if size != -1)
+    if count % fixed or (fixed != count and -1 not in sizes.values()):
+        remedy = f"The sizes must multiply to {count}; one of them may be -1."
+        if count % fixed == 0:
+            remedy += f" For example: {spell({**sizes, 'dp': -1})}"
+        raise ZooError(f"{spell(sizes) or 'An empty shape'} does not fit the number of {what}, {count}. {remedy}")
+    return {axis: count // fixed if sizes.get(axis) == -1 else sizes.get(axis, 1) for axis in AXES}
+
+
+def from_sizes(text: str, granules: int, per_granule: int) -> Preset:
+    """The preset for a string like "fsdp=4,tp=2". The granules go to pp, dp and fsdp, in that order."""
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\w+)\s*=\s*(-?\d{1,9})\s*", part)
+        if not match:
+            raise ZooError(f"Cannot read {part!r} in the preset {text!r}. Write sizes like 'fsdp=4,tp=2'.")
+        if match[1] in sizes:
+            raise ZooError(f"The preset {text!r} gives {match[1]} twice.")
+        if match[1] not in (*AXES, "zero"):
+            raise unknown("preset key", match[1], (*AXES, "zero"))
+        sizes[match[1]] = int(match[2])
+    zero = sizes.pop("zero", 0)
+    check_sizes(sizes)
+    ici = fill(sizes or {"dp": -1}, granules * per_granule, "devices")
+    dcn, left = {}, granules
+    for axis in DCN_AXES:
+        dcn[axis] = math.gcd(ici[axis], left)
+        ici[axis] //= dcn[axis]
+        left //= dcn[axis]
+    if left > 1:
+        raise ZooError(
+            f"{text!r} would take tp across the slow network: there are {granules} granules of {per_granule} devices. "
+            f"Use a tp that divides {per_granule}."
+        )
+    return Preset(ici, dcn, zero, name=text)
+
+
+def select(rules: Sequence[Any], hardware: str) -> Any:
+    """The preset of the first `(regex, preset)` pair whose regex is found in `hardware`, in any letter case."""
+    for rule in rules:
+        if not (isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], str)):
+            raise ZooError(f"A list of presets holds (regex, preset) pairs; found {rule!r}.")
+        try:
+            if re.search(rule[0], hardware, re.IGNORECASE):
+                return rule[1]
+        except re.error as error:
+            raise ZooError(f"The preset rule {rule[0]!r} is not a regular expression: {error}.") from None
+    raise ZooError(f"No preset rule matches {hardware!r}. End the list with a default, like ('.*', 'fsdp').")

@@ -1,0 +1,104 @@
+"""Layouts on NNX variables. Each parameter carries its own, so no mesh context or other global state is needed."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+from zoo.errors import ZooError
+from zoo.sharding.layout import Layout, Placement, Tensor
+from zoo.sharding.resolve import PresetLike, resolve
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+def variables(model: nnx.Module, *filters: Any) -> dict[str, nnx.Variable]:
+    """The model's own variables, not copies, by paths like "blocks/mlp/up/kernel"."""
+    flat = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Variable, *filters)))
+    return {"/".join(map(str, path)): variable for path, variable in flat}
+
+
+def path_of(keys: tuple[Any, ...]) -> str:
+    """A JAX key path, spelt like a variable's."""
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def values(model: nnx.Module, *filters: Any) -> dict[str, Any]:
+    return {path: variable.get_raw_value() for path, variable in variables(model, *filters).items()}
+
+
+def assign(model: nnx.Module, arrays: dict[str, Any]) -> None:
+    found = variables(model)
+    for path, array in arrays.items():
+        found[path].set_raw_value(array)
+
+
+def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any) -> M:
+    """The model with checked layouts, and shapes with shardings where its arrays will be."""
+    model = nnx.eval_shape(lambda: _build(factory))
+    params = variables(model, nnx.Param)
+    if not params:
+        raise ZooError(f"{type(model).__name__} has no nnx.Param, so there is nothing to place.")
+    layout = resolve(preset, {path: _declared(param) for path, param in params.items()}, **options)
+    for path, variable in variables(model).items():
+        placement, value = layout.params.get(path), variable.get_raw_value()
+        sharding = layout.sharding(placement.storage if placement else None)
+        variable.set_raw_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
+        if placement:
+            variable.set_metadata(layout=layout, placement=placement, mesh=layout.mesh, **_flax_rules(placement))
+    model.eval()
+    return model
+
+
+def initialize(model: nnx.Module, factory: Callable[[], nnx.Module]) -> None:
+    """Give values to the variables that are still abstract. Each device computes only its own shards."""
+    shardings = {path: x.sharding for path, x in values(model).items() if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def init() -> dict[str, jax.Array]:
+        fresh = values(_build(factory))
+        return {path: fresh[path] for path in shardings}
+
+    if shardings:
+        assign(model, jax.jit(init, out_shardings=shardings)())
+
+
+def layout_of(model: nnx.Module) -> Layout:
+    """The mesh, the compute type and every parameter's placement, for a model from `zoo.load` or `zoo.shard`."""
+    if not isinstance(model, nnx.Module):
+        raise ZooError(f"Expected a model from zoo.load or zoo.shard, but found a {type(model).__name__}.")
+    params = variables(model, nnx.Param)
+    layout = shared_layout(params.values())
+    return dataclasses.replace(layout, params={path: p.get_metadata("placement") for path, p in params.items()})
+
+
+def shared_layout(params: Iterable[nnx.Variable]) -> Layout:
+    layouts = {param.get_metadata("layout", None) for param in params}
+    if len(layouts) != 1 or None in layouts:
+        raise ZooError("This model's parameters were not placed together. Build it with zoo.load or zoo.shard.")
+    return layouts.pop()
+
+
+def _build(factory: Callable[[], M]) -> M:
+    with nnx.use_eager_sharding(False):  # Flax would look for mesh axes that bear the logical names
+        model = factory()
+    if not isinstance(model, nnx.Module):
+        raise ZooError(f"The factory must return an nnx.Module, but returned a {type(model).__name__}.")
+    return model
+
+
+def _declared(param: nnx.Variable) -> Tensor:
+    shape = tuple(param.shape)
+    axes = tuple(param.get_metadata("out_sharding", None) or (None,) * len(shape))
+    vocab_size = param.get_metadata("vocab_size", None)
+    unpadded = tuple(vocab_size if vocab_size and axis == "vocab" else n for n, axis in zip(shape, axes, strict=False))
+    return Tensor(shape, axes, unpadded)
+
+
+def _flax_rules(placement: Placement) -> dict[str, Any]:
+    """Metadata from which Flax derives the storage layout. A dimension with no name of its own gets its mesh axes."""
+    pairs = list(zip(placement.axes, placement.storage, strict=True))
+    rules = {axis: entry for axis, entry in pairs if axis and placement.axes.count(axis) == 1}
+    names = tuple(axis if axis in rules else entry for axis, entry in pairs)
+    return {"out_sharding": names, "sharding_rules": tuple(rules.items())}

@@ -1,0 +1,59 @@
+"""Write a model once, name its axes, and train it under any parallelism by changing one word."""
+
+from typing import TYPE_CHECKING
+
+from zoo import _lazy
+from zoo.errors import ZooError
+
+__all__ = [
+    "Trainer",
+    "ZooError",
+    "bench",
+    "data",
+    "layers",
+    "layout_of",
+    "list_models",
+    "list_presets",
+    "load",
+    "optimizer",
+    "save",
+    "shard",
+    "sharding",
+    "simulate",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from zoo import data, layers, sharding
+    from zoo.benchmark import bench
+    from zoo.loading import load, save, shard
+    from zoo.models.registry import list_models
+    from zoo.sharding.mesh import simulate
+    from zoo.sharding.presets import list_presets
+    from zoo.sharding.variables import layout_of
+    from zoo.training.loop import train
+    from zoo.training.optimizers import optimizer
+    from zoo.training.trainer import Trainer
+else:
+    __getattr__ = _lazy.attributes(
+        __name__,
+        {
+            "Trainer": "training.trainer",
+            "bench": "benchmark",
+            "data": "",
+            "layers": "",
+            "layout_of": "sharding.variables",
+            "list_models": "models.registry",
+            "list_presets": "sharding.presets",
+            "load": "loading",
+            "optimizer": "training.optimizers",
+            "save": "loading",
+            "shard": "loading",
+            "sharding": "",
+            "simulate": "sharding.mesh",
+            "train": "training.loop",
+        },
+    )
+
+    def __dir__() -> list[str]:
+        return __all__

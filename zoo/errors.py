@@ -1,0 +1,33 @@
+"""The one error type that users meet, and helpers for wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ZooError(Exception):
+    """A mistake that the user can correct. The message gives the cause and the remedy."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> ZooError:
+    """The error for a name that does not exist, with the nearest ones that do."""
+    known = list(known)
+    near = difflib.get_close_matches(str(name).lower(), known, n=3)
+    guess = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    return ZooError(f"Unknown {kind} {name!r}.{guess} The choices are: {', '.join(known)}. {hint}".strip())
+
+
+def check_int(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise ZooError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: object, below: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
+        limit = "" if below == float("inf") else f" and below {below:g}"
+        raise ZooError(f"{name} must be a number of at least 0{limit}, not {value!r}.")
+
+
+def check_seed(seed: int) -> None:
+    check_int("The seed", seed, least=0)
+    if seed >= 2**32:
+        raise ZooError(f"The seed must be below 2**32, not {seed}.")

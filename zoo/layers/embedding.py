@@ -1,0 +1,108 @@
+"""Token and position tables. The token table is split by vocabulary for the lookup, the logits and the loss."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from zoo.layers import loss
+from zoo.layers.base import normal, param
+from zoo.sharding.collectives import Split, all_gather, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.layout import Axes, Layout
+from zoo.sharding.variables import shared_layout
+
+VOCAB_MULTIPLE = 128
+
+
+class Embedding(nnx.Module):
+    """A `[vocab, embed]` table, stored with zero rows up to a multiple of 128."""
+
+    def __init__(self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
+        self.vocab_size = vocab_size
+        rows = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        table = jnp.where(jnp.arange(rows)[:, None] < vocab_size, normal(rngs, (rows, width), std), 0)
+        self.table = param(table, ["vocab", "embed"], vocab_size=vocab_size)
+
+    def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
+        return self.gathered().lookup(tokens)
+
+    def gathered(self) -> "Vocabulary":
+        """The table, ready for use. A tied model uses one of these twice, and so reduces its gradient once."""
+        layout = shared_layout([self.table])
+        return Vocabulary(layout, gather(self.table, layout.dtype, whole=[1]), self.vocab_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    layout: Layout
+    table: Split
+    size: int
+
+    @property
+    def axes(self) -> Axes:
+        return self.table.cuts[0]
+
+    def lookup(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
+        batch, seq = token_cuts(self.layout, tokens.shape)
+
+        def local(ids: jax.Array, table: jax.Array) -> jax.Array:
+            ids = ids - loss.first_row(table, self.axes)
+            mine = (ids >= 0) & (ids < len(table))
+            rows = jnp.where(mine[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0).astype(self.layout.dtype)
+            return reduce_scatter(rows, self.axes, ((), seq)) if self.axes else rows
+
+        ids = Split(tokens.astype(jnp.int32), (batch, () if self.axes else seq))
+        return on_shards(self.layout, local, (batch, seq, ()), ids, self.table)
+
+    def logits(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
+        batch, seq = token_cuts(self.layout, x.shape[:2])
+
+        def local(x: jax.Array, table: jax.Array) -> jax.Array:
+            x = all_gather(x, seq if self.axes else (), 1)
+            return loss.logits(x.reshape(-1, x.shape[-1]), table).reshape(*x.shape[:2], -1)
+
+        out = (batch, () if self.axes else seq, self.axes)
+        return on_shards(self.layout, local, out, Split(x, (batch, seq, ())), self.table)[..., : self.size]
+
+    def cross_entropy(
+        self,
+        x: Float[Array, "batch seq embed"],
+        targets: Int[Array, "batch seq"],
+        weights: Float[Array, "batch seq"],
+        chunk: int | None = None,
+    ) -> Float[Array, ""]:
+        """The weighted sum of the losses, from the logits of `chunk` tokens at a time on each device."""
+        batch, seq = token_cuts(self.layout, x.shape[:2])
+        tokens = (batch, () if self.axes else seq)
+
+        def local(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
+            x = all_gather(x, seq if self.axes else (), 1)
+            rows = chunk or loss.default_chunk(self.layout.platform, targets.size, len(table))
+            share = functools.partial(loss.chunked_cross_entropy, self.size, self.axes, rows)
+            return share(x.reshape(targets.size, -1), table, targets.ravel(), weights.ravel())[None]
+
+        labels = Split(targets.astype(jnp.int32), tokens), Split(weights.astype(jnp.float32), tokens)
+        shares = (batch + (self.axes or seq),)
+        return on_shards(self.layout, local, shares, Split(x, (batch, seq, ())), self.table, *labels).sum()
+
+
+class PositionEmbedding(nnx.Module):
+    """Adds a learned vector for each position."""
+
+    def __init__(self, seq_len: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
+        self.table = param(normal(rngs, (seq_len, width), std), ["positions", "embed"])
+
+    def __call__(
+        self, x: Float[Array, "batch seq embed"], positions: Int[Array, "#batch seq"]
+    ) -> Float[Array, "batch seq embed"]:
+        layout = shared_layout([self.table])
+        cuts = (*token_cuts(layout, x.shape[:2]), ())
+
+        def local(x: jax.Array, positions: jax.Array, table: jax.Array) -> jax.Array:
+            return (x + table[positions]).astype(layout.dtype)
+
+        where = Split(positions, (cuts[0] if len(positions) > 1 else (), cuts[1]))
+        return on_shards(layout, local, cuts, Split(x, cuts), where, gather(self.table, whole=[0, 1]))

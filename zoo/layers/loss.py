@@ -1,0 +1,94 @@
+"""Cross-entropy on one device's slice of the vocabulary, a chunk of tokens at a time.
+
+Each chunk's gradients are formed while its logits exist, so logits are neither kept nor computed twice.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from zoo.layers.base import contract
+from zoo.sharding.layout import Axes
+
+# Every chunk reads and writes the table's gradient, so chunks should be as large as memory comfortably allows.
+CHUNK_BYTES = {"cpu": 2**26, "gpu": 2**31, "tpu": 2**28}
+
+
+def default_chunk(platform: str, tokens: int, vocab: int) -> int:
+    most = max(128, CHUNK_BYTES.get(platform, 2**28) // (4 * vocab))
+    chunks = max(2, -(-tokens // 2 ** (most.bit_length() - 1)))
+    return -(-tokens // chunks)
+
+
+def first_row(table: jax.Array, axes: Axes) -> jax.Array | int:
+    """The id of the first row in this device's slice of the table."""
+    return lax.axis_index(axes) * len(table) if axes else 0
+
+
+def _products(x: jax.Array, table: jax.Array) -> jax.Array:
+    return contract(x, table.astype(x.dtype), (1, 1), jnp.float32)
+
+
+def _products_backward(saved: tuple[jax.Array, jax.Array], d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, table = saved
+    d_logits = d_logits.astype(x.dtype)
+    return contract(d_logits, table.astype(x.dtype), (1, 0), x.dtype), contract(d_logits, x, (0, 0), jnp.float32)
+
+
+logits = jax.custom_vjp(_products)  # float32, and so is the table's gradient
+logits.defvjp(lambda x, table: (_products(x, table), (x, table)), _products_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def chunked_cross_entropy(
+    vocab_size: int,
+    axes: Axes,
+    chunk: int,
+    x: Float[Array, "tokens embed"],
+    table: Float[Array, "vocab embed"],
+    targets: Int[Array, " tokens"],
+    weights: Float[Array, " tokens"],
+) -> Float[Array, ""]:
+    """This device's share of the weighted sum. The caller must add up the shares over `axes`."""
+    return _forward(vocab_size, axes, chunk, x, table, targets, weights)[0]  # the unused gradients are pruned
+
+
+def _forward(
+    vocab_size: int, axes: Axes, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    ids = first_row(table, axes) + jnp.arange(len(table))
+    cast = table.astype(x.dtype)
+
+    def total(value: jax.Array) -> jax.Array:
+        return lax.psum(value, axes) if axes else value
+
+    def one_chunk(d_table: jax.Array, rows: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        x, targets, weights = rows
+        z = jnp.where(ids < vocab_size, _products(x, cast), -jnp.inf)
+        top = lax.pmax(z.max(-1), axes) if axes else z.max(-1)
+        hit = (ids == targets[:, None]) & (ids < vocab_size)
+        mass, picked = total(jnp.stack([jnp.exp(z - top[:, None]).sum(-1), jnp.where(hit, z, 0).sum(-1)]))
+        log_mass = top + jnp.log(mass)
+        dx, d_rows = _products_backward((x, cast), (jnp.exp(z - log_mass[:, None]) - hit) * weights[:, None])
+        return d_table + d_rows, (log_mass - picked, dx)
+
+    def chunks(a: jax.Array) -> jax.Array:
+        size = min(chunk, len(a))
+        return jnp.pad(a, [(0, -len(a) % size)] + [(0, 0)] * (a.ndim - 1)).reshape(-1, size, *a.shape[1:])
+
+    start = jnp.zeros(table.shape, jnp.float32)
+    d_table, (losses, dx) = lax.scan(one_chunk, start, (chunks(x), chunks(targets), chunks(weights)))
+    shares = losses.ravel()[: len(x)] / (lax.axis_size(axes) if axes else 1)
+    return jnp.sum(shares * weights), (dx.reshape(-1, x.shape[1])[: len(x)], d_table, shares)
+
+
+def _backward(vocab_size: int, axes: Axes, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[Any, ...]:
+    dx, d_table, shares = saved
+    return (dx * g).astype(dx.dtype), d_table * g, None, shares * g
+
+
+chunked_cross_entropy.defvjp(_forward, _backward)

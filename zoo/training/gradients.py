@@ -1,0 +1,117 @@
+"""The gradient of one global batch, accumulated over microbatches in float32."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from zoo.data.batch import Batch
+from zoo.sharding.collectives import Split, constrain, live, sum_copies
+from zoo.sharding.layout import Layout, to_cuts
+
+Arrays = dict[str, jax.Array]  # by variable path
+
+
+class Sums(NamedTuple):
+    """A loss's result. All three add up over microbatches and replicas."""
+
+    loss: jax.Array
+    weight: jax.Array
+    metrics: dict[str, jax.Array]
+
+    def mean(self, total: Any) -> Any:
+        return total / (self.weight + (self.weight == 0))  # a batch without weight has a mean of 0
+
+    def report(self) -> dict[str, jax.Array]:
+        return {**jax.tree.map(self.mean, {"loss": self.loss, **self.metrics}), "weight": self.weight}
+
+
+Forward = Callable[[Arrays, Arrays, Batch], tuple[Sums, Arrays]]  # parameters, other state, batch -> sums, other state
+
+
+def in_update_layout(layout: Layout, arrays: Arrays) -> Arrays:
+    return {path: constrain(layout, x, to_cuts(layout.params[path].update)) for path, x in arrays.items()}
+
+
+def measure(forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch) -> Sums:
+    """The loss's sums alone, by microbatch where the rows divide."""
+    if microbatches == 1 or len(jax.tree.leaves(batch)[0]) % (layout.replicas * microbatches):
+        return forward(params, state, batch)[0]
+    parts = jax.tree.map(lambda x: _cut(layout, x, microbatches), batch)
+    return jax.tree.map(lambda x: x.sum(0), lax.map(lambda part: forward(params, state, part)[0], parts))
+
+
+def gradients(
+    forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
+) -> tuple[Arrays, Sums, Arrays]:
+    """The gradient of the mean loss in the update layout, the loss's sums, and the other state afterwards."""
+    if microbatches > 1 and layout.zero < 2 and layout.size("dp") > 1:
+        grads, sums, state = _accumulate_per_replica(forward, layout, microbatches, params, state, batch)
+    else:
+        grads, sums, state = _accumulate(forward, layout, microbatches, params, state, batch)
+    return jax.tree.map(sums.mean, grads), sums, state
+
+
+def _accumulate(
+    forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
+) -> tuple[Arrays, Sums, Arrays]:
+    def objective(params: Arrays, state: Arrays, batch: Batch) -> tuple[jax.Array, tuple[Sums, Arrays]]:
+        sums, state = forward(params, state, batch)
+        return sums.loss, (sums, state)
+
+    def differentiate(state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
+        grads, (sums, state) = jax.grad(objective, has_aux=True)(params, state, batch)
+        return in_update_layout(layout, {path: grad.astype(jnp.float32) for path, grad in grads.items()}), sums, state
+
+    def add(carry: tuple[Arrays, Arrays], microbatch: Batch) -> tuple[tuple[Arrays, Arrays], Sums]:
+        grads, sums, state = differentiate(carry[1], microbatch)
+        return (jax.tree.map(jnp.add, carry[0], grads), state), sums
+
+    if microbatches == 1:
+        return differentiate(state, batch)
+    zeros = in_update_layout(layout, {path: jnp.zeros(x.shape, jnp.float32) for path, x in params.items()})
+    (grads, state), sums = lax.scan(add, (zeros, state), jax.tree.map(lambda x: _cut(layout, x, microbatches), batch))
+    return grads, jax.tree.map(lambda x: x.sum(0), sums), state
+
+
+def _cut(layout: Layout, rows: jax.Array, microbatches: int) -> jax.Array:
+    """`[microbatch, rows, ...]`, such that every row stays on its device."""
+    replicas = layout.size(*live(layout, layout.batch_axes))
+    rows = rows.reshape(replicas, microbatches, -1, *rows.shape[1:]).swapaxes(0, 1)
+    return constrain(layout, rows.reshape(microbatches, -1, *rows.shape[3:]), ((), layout.batch_axes))
+
+
+def _accumulate_per_replica(
+    forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
+) -> tuple[Arrays, Sums, Arrays]:
+    """Each dp replica adds up its own microbatches, as if alone. Gradients then cross dp once."""
+
+    def replica(params: Arrays, state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
+        keys = {path: x for path, x in state.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
+        fold = jnp.vectorize(jax.random.fold_in)
+        own = {path: fold(key, lax.axis_index("dp")) for path, key in keys.items()}
+        grads, sums, after = _accumulate(forward, layout, microbatches, params, {**state, **own}, batch)
+        agreed = {path: _agree(x) for path, x in after.items() if path not in keys}
+        return jax.tree.map(lambda g: g[None], grads), lax.psum(sums, "dp"), {**agreed, **keys}
+
+    shares, sums, state = jax.shard_map(
+        replica,
+        mesh=layout.mesh,
+        axis_names={axis for axis, size in layout.mesh.shape.items() if axis == "dp" or size == 1},
+        in_specs=(P(), P(), P("dp")),
+        out_specs=(P("dp"), P(), P()),
+        check_vma=False,
+    )(params, state, batch)
+    grads = {}
+    for path, share in shares.items():
+        placement = layout.params[path]
+        grads[path] = sum_copies(layout, Split(share, to_cuts(placement.storage), ("dp",)), to_cuts(placement.update))
+    return grads, sums, state
+
+
+def _agree(x: jax.Array) -> jax.Array:
+    """One value from the replicas' own: the mean of statistics, the largest of counters."""
+    return lax.pmean(x, "dp") if jnp.issubdtype(x.dtype, jnp.floating) else lax.pmax(x, "dp")

@@ -1,0 +1,83 @@
+"""The pure functions that the trainer compiles."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from zoo.data.batch import Batch, check_fields
+from zoo.errors import ZooError
+from zoo.sharding.variables import layout_of, path_of, values
+from zoo.training.gradients import Arrays, Sums, gradients, in_update_layout, measure
+
+Loss = Callable[[Any, Batch], tuple[Any, Any, dict[str, Any]]]
+
+
+def default_loss(model: Any, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's own `loss(batch)`, or else the cross-entropy of `model(inputs)`."""
+    check_fields(batch)
+    if hasattr(model, "loss"):
+        return model.loss(batch)
+    logits = model(batch["inputs"], **({"segments": batch["segments"]} if "segments" in batch else {}))
+    weights = batch.get("weights", jnp.ones(batch["targets"].shape, jnp.float32))
+    targets = jnp.where(weights == 0, 0, batch["targets"])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
+    return jnp.sum(losses * weights), jnp.sum(weights), {}
+
+
+def _to_sums(result: Any) -> Sums:
+    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)):
+        raise ZooError("loss(model, batch) must return (sum, weight, metrics): two scalars and a dict, never a mean.")
+    sums = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), Sums(*result))
+    if sums.loss.ndim or sums.weight.ndim:
+        raise ZooError(f"A loss's sum and weight must be scalars; found {sums.loss.shape} and {sums.weight.shape}.")
+    return sums
+
+
+class Program:
+    """A model's structure, a loss and an optimizer, as functions of arrays. It holds no array itself."""
+
+    def __init__(self, model: nnx.Module, tx: optax.GradientTransformation, loss: Loss, microbatches: int) -> None:
+        self.tx, self.loss, self.microbatches, self.layout = tx, loss, microbatches, layout_of(model)
+        view = nnx.clone(model)
+        view.train()
+        self.training = nnx.graphdef(view)
+        view.eval()
+        self.evaluation = nnx.graphdef(view)
+        self.variables = jax.tree.map(lambda _: 0, nnx.state(model))
+        self.params = nnx.as_pure(nnx.filter_state(self.variables, nnx.Param))
+
+    def init(self, params: Arrays) -> optax.OptState:
+        return self.tx.init(self._for_optax(params))
+
+    def step(
+        self, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
+    ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
+        forward = functools.partial(self._forward, self.training)
+        grads, sums, state = gradients(forward, self.layout, self.microbatches, params, state, batch)
+        shards = self._for_optax(params)
+        updates, opt_state = self.tx.update(self._for_optax(grads), opt_state, shards)
+        # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
+        updated = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(optax.apply_updates(shards, updates))}
+        metrics = {**sums.report(), "grad_norm": optax.tree.norm(grads)}
+        return in_update_layout(self.layout, updated), state, opt_state, metrics
+
+    def measure(self, params: Arrays, state: Arrays, batch: Batch) -> Sums:
+        forward = functools.partial(self._forward, self.evaluation)
+        return measure(forward, self.layout, self.microbatches, params, state, batch)
+
+    def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
+        arrays = {**params, **state}
+        model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys[:-1])], self.variables))
+        sums = _to_sums(self.loss(model, batch))
+        after = values(model)
+        return sums, {path: after[path] for path in state}
+
+    def _for_optax(self, arrays: Arrays) -> nnx.State:
+        """The tree that `nnx.Optimizer` would give the transformation, in the update layout."""
+        arrays = in_update_layout(self.layout, arrays)
+        return jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.params)
