@@ -47,7 +47,9 @@ def check_vocabulary(batch: Batch, vocab_size: int | None) -> None:
 
 def count_rows(batch: Any) -> int:
     if not isinstance(batch, Mapping) or not batch:
-        raise ZooError(f"A batch is a dict of arrays, like {{'inputs': x, 'targets': y}}; found {type(batch).__name__}.")
+        raise ZooError(
+            f"A batch is a dict of arrays, like {{'inputs': x, 'targets': y}}; found {type(batch).__name__}."
+        )
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(dict(batch))}
     if len(sizes) != 1 or sizes == {()}:
         shapes = jax.tree.map(np.shape, dict(batch))

@@ -13,13 +13,13 @@ from flax import nnx, traverse_util
 
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
+from zoo.files import PathLike
 from zoo.models.registry import FAMILIES
 from zoo.sharding.variables import layout_of, values
 
 FORMAT = 1
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 
-PathLike = str | os.PathLike[str]
 Arrays = Mapping[str, Any]  # by path
 WEIGHTS = nnx.Not(nnx.RngState)
 
@@ -75,7 +75,7 @@ class Writer:
         }
         items: dict[str, Any] = {"meta": ocp.args.JsonSave(json.loads(json.dumps(meta, default=int)))}
         if tokenizer:
-            items["tokenizer"] = ocp.args.JsonSave(tokenizer.to_dict())
+            items["tokenizer"] = ocp.args.JsonSave(dataclasses.asdict(tokenizer))
         for name, arrays in {"weights": values(model, WEIGHTS), **groups}.items():
             items[name] = ocp.args.StandardSave(traverse_util.unflatten_dict(dict(arrays), sep="/"))
         self._path = path
@@ -113,7 +113,9 @@ class Checkpoint:
         if not isinstance(meta.get("format"), int) or not isinstance(meta.get("shapes"), dict):
             raise ZooError(f"{path} is not a zoo checkpoint: its description lacks a format version or the shapes.")
         if meta["format"] > FORMAT:
-            raise ZooError(f"{path} has format {meta['format']}, and this release reads up to {FORMAT}. Upgrade nnx-zoo.")
+            raise ZooError(
+                f"{path} has format {meta['format']}, and this release reads up to {FORMAT}. Upgrade nnx-zoo."
+            )
         return cls(path, meta)
 
     def config(self) -> Any:
@@ -127,7 +129,7 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.path / "tokenizer"
-        return Tokenizer.from_dict(_read_json(folder)) if folder.exists() else None
+        return Tokenizer(**_read_json(folder)) if folder.exists() else None
 
     def check(self, group: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse a tensor that is missing, left over or of another shape."""
@@ -138,7 +140,9 @@ class Checkpoint:
             if saved.get(path) != shapes.get(path)
         ]
         if wrong:
-            listed = "".join(f"\n  {line}" for line in wrong[:4]) + (f"\n  and {len(wrong) - 4} more" * (len(wrong) > 4))
+            listed = "".join(f"\n  {line}" for line in wrong[:4]) + (
+                f"\n  and {len(wrong) - 4} more" * (len(wrong) > 4)
+            )
             remedy = "Keep the config that it was saved with."
             if group != "weights":
                 remedy = "To resume, use the same optimizer and dropout; to start from its weights alone, use zoo.load."

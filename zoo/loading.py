@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from zoo.checkpoint import WEIGHTS, Checkpoint, PathLike, Writer, absolute, weight_shapes
+from zoo.checkpoint import WEIGHTS, Checkpoint, Writer, absolute, weight_shapes
 from zoo.errors import ZooError, check_seed, unknown
-from zoo.models.registry import MODELS
+from zoo.files import PathLike
+from zoo.models.registry import MODELS, Recipe, nearest_recipe
 from zoo.sharding.resolve import PresetLike
 from zoo.sharding.variables import abstract_model, assign, initialize, values
 
@@ -19,9 +20,10 @@ M = TypeVar("M", bound=nnx.Module)
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What a SOURCE argument stands for: a config, and the checkpoint that holds its weights, if any."""
+    """What a SOURCE argument stands for: a config, a recipe, and the checkpoint that holds its weights, if any."""
 
     config: Any
+    recipe: Recipe
     checkpoint: Checkpoint | None = None
 
     @classmethod
@@ -29,13 +31,14 @@ class Source:
         if not isinstance(source, str | os.PathLike):
             raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
         if isinstance(source, str) and source in MODELS:
-            return cls(MODELS[source].config.override(overrides))
+            return cls(MODELS[source].config.override(overrides), MODELS[source].recipe)
         if isinstance(source, str) and source.startswith("hf:"):
             raise ZooError(f"Cannot load {source}: this release does not read Hugging Face weights.")
         if isinstance(source, str) and "/" not in source and not absolute(source).exists():
             raise unknown("model", source, MODELS, "A run or checkpoint folder works too.")
         checkpoint = Checkpoint.open(source)
-        return cls(checkpoint.config().override(overrides), checkpoint)
+        config = checkpoint.config().override(overrides)
+        return cls(config, nearest_recipe(config), checkpoint)
 
     def factory(self, seed: int = 0) -> Callable[[], Any]:
         check_seed(seed)

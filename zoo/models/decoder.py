@@ -80,6 +80,11 @@ class Decoder(nnx.Module):
         total = self._loss(inputs, targets, weights, batch.get("segments"), self._key())
         return total, jnp.sum(weights, dtype=jnp.float32), {}
 
+    def describe(self, seq_len: int) -> dict[str, str]:
+        """The choices that were made for this platform and layout."""
+        layers = f"{'scanned' if self._scans() else 'unrolled'}, remat {self.config.remat}"
+        return {"attention": self.blocks.attention.choose_kernel(seq_len)[1], "layers": layers}
+
     def set_view(self, deterministic: bool | None = None) -> None:
         """The switch that `nnx.view` uses.
 
@@ -104,8 +109,11 @@ class Decoder(nnx.Module):
         config, keys = self.config, split_key(key, 2)
         x = self.positions(vocabulary.lookup(inputs), _positions(inputs.shape[1], segments))
         x = dropout(x, config.dropout, keys[0])
-        x = run_stack(self.blocks, x, segments, key=keys[1], remat=config.remat, scan=config.scan is not False)
+        x = run_stack(self.blocks, x, segments, key=keys[1], remat=config.remat, scan=self._scans())
         return self.norm(x)
+
+    def _scans(self) -> bool:
+        return self.config.scan is not False
 
     def _checked(self, inputs: Any) -> Tokens:
         inputs = check_tokens("inputs", inputs, self.config.vocab_size)

@@ -1,6 +1,7 @@
 """The zoo's names, each with a config and a recipe for training it from scratch."""
 
 import dataclasses
+import math
 
 from zoo.models.config import DecoderConfig
 
@@ -13,6 +14,10 @@ class Recipe:
     batch_size: int
     steps: int
     lr: float
+
+    def batch_for(self, unit: int) -> int:
+        """The batch size, rounded up to a multiple of `unit`."""
+        return -(-self.batch_size // unit) * unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,3 +45,8 @@ FAMILIES = {DecoderConfig.family: DecoderConfig}
 def list_models() -> list[str]:
     """The names that `zoo.load` knows."""
     return list(MODELS)
+
+
+def nearest_recipe(config: DecoderConfig) -> Recipe:
+    """For a checkpoint: the recipe of the zoo's model that is closest to it in width."""
+    return min(MODELS.values(), key=lambda entry: abs(math.log(entry.config.width / config.width))).recipe

@@ -22,7 +22,7 @@ def optimizer(
     eps: float = 1e-8,
     clip: float | None = 1.0,
 ) -> optax.GradientTransformation:
-    """AdamW after clipping the global norm to `clip`. Only matrices decay, told by their logical axes, not their rank."""
+    """AdamW after clipping the global norm to `clip`. Only matrices decay, told by their logical axes."""
     if name != "adamw":
         raise unknown("optimizer", name, ["adamw"], "Trainer takes any Optax transformation.")
     layout = layout_of(model)

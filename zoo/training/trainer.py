@@ -12,9 +12,10 @@ import optax
 from flax import nnx
 
 from zoo import checkpoint
-from zoo.checkpoint import WEIGHTS, Checkpoint, PathLike
+from zoo.checkpoint import WEIGHTS, Checkpoint
 from zoo.data.batch import Batch, check_vocabulary, count_rows
 from zoo.errors import ZooError, check_int
+from zoo.files import PathLike
 from zoo.sharding.variables import assign, layout_of, path_of, values, variables
 from zoo.training.gradients import Arrays, Sums
 from zoo.training.optimizers import state_shardings
@@ -49,7 +50,7 @@ class Trainer:
         self._runs: dict[str, int] = {}  # the folders that this trainer saved to or resumed from, and at which step
 
         program = Program(model, tx, loss or default_loss, microbatches)
-        params, state = self._arrays()
+        params, _ = self._arrays()
         abstract = jax.eval_shape(program.init, params)
         opt_shardings = state_shardings(layout, abstract)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in params.values()):  # a model to compile for, not to run
@@ -158,7 +159,10 @@ class Trainer:
         random = values(self.model, nnx.RngState)
         for path, x in random.items():
             random[path] = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-        return {"optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(self.opt_state)}, "random": random}
+        return {
+            "optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(self.opt_state)},
+            "random": random,
+        }
 
     def _place(self, batch: Batch, microbatches: int | None) -> Batch:
         """The batch on the devices. For evaluation (no `microbatches`), rows that do not divide are not split."""

@@ -1,0 +1,109 @@
+"""Grain pipelines that end in global batches on the devices, in an order set by seed and step alone."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import grain
+import numpy as np
+
+from zoo.data.batch import Batch, check_vocabulary
+from zoo.data.placement import host_rows, host_to_global
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError, check_seed
+from zoo.sharding.layout import Layout
+
+PREFETCH = 2
+Collate = Callable[[np.ndarray], Batch]  # record numbers -> their rows; -1 stands for a row of no weight
+
+
+class Batches:
+    """An iterator of global batches with a position that can be saved.
+
+    With a `seed` it never ends, and shuffles anew each epoch. Without one, each loop over it reads every record
+    once, in order, and the last batch is filled up with rows of weight 0.
+    """
+
+    def __init__(
+        self,
+        records: int,
+        collate: Collate,
+        layout: Layout,
+        batch_size: int,
+        seed: int | None,
+        identity: Mapping[str, Any],
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        self.tokenizer, self.endless = tokenizer, seed is not None
+        rows = host_rows(layout, batch_size)
+        self._identity = {**identity, "batch_size": int(batch_size), "seed": None if seed is None else int(seed)}
+        order: grain.MapDataset[int] = grain.MapDataset.range(records)
+        if seed is not None:
+            check_seed(seed)
+            order = order.shuffle(int(seed)).repeat()
+        steps = sys.maxsize // batch_size - 1 if self.endless else -(-records // batch_size)
+        load = functools.partial(_load, order, rows, batch_size, collate, layout, layout.vocab_size)
+        self._dataset = grain.MapDataset.range(steps).map(load)
+        self._step = 0
+        self._iterator: grain.DatasetIterator[Batch] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self.endless:
+            self._seek(0)
+        return self
+
+    def __next__(self) -> Batch:
+        if self._step >= len(self._dataset):
+            raise StopIteration
+        if self._iterator is None:
+            # Reads from a memory map are too quick to gain from Grain's read threads.
+            rest = self._dataset[self._step :].to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+            self._iterator = iter(grain.experimental.ThreadPrefetchIterDataset(rest, prefetch_buffer_size=PREFETCH))
+        try:
+            batch = next(self._iterator)
+        except BaseException:
+            self.close()  # so that another try reads the same batch, rather than skipping it
+            raise
+        self._step += 1
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """The number of batches handed out, and what their order depends on."""
+        return {"step": self._step, **self._identity}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        for name, value in self._identity.items():
+            if state.get(name) != value:
+                raise ZooError(
+                    f"The saved position is for other batches: {name} was {state.get(name)}, and is {value} here. "
+                    "Use the same data and settings, or restore without the batches to read these from their start."
+                )
+        self._seek(state["step"])
+
+    def close(self) -> None:
+        """Stop reading ahead. Asking for another batch starts it again."""
+        iterator, self._iterator = getattr(self, "_iterator", None), None
+        if iterator is not None:
+            iterator.close()
+
+    __del__ = close
+
+    def _seek(self, step: int) -> None:
+        self.close()
+        self._step = step
+
+
+def _load(
+    order: grain.MapDataset[int],
+    rows: np.ndarray,
+    batch_size: int,
+    collate: Collate,
+    layout: Layout,
+    vocab_size: int | None,
+    step: int,
+) -> Batch:
+    places = (step * batch_size + rows).tolist()
+    batch = collate(np.array([order[place] if place < len(order) else -1 for place in places]))
+    check_vocabulary(batch, vocab_size)
+    return host_to_global(batch, layout)

@@ -1,0 +1,66 @@
+"""Batches for next-token prediction: a corpus cut into windows."""
+
+import functools
+
+import numpy as np
+
+from zoo.data.batch import Batch
+from zoo.data.batches import Batches
+from zoo.data.corpus import Corpus
+from zoo.data.documents import Paths
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError, check_int, unknown
+from zoo.files import PathLike
+from zoo.sharding.layout import Layout
+
+MOST_HELD_OUT = 2**21  # tokens
+
+
+def text(
+    source: Paths | Corpus,
+    layout: Layout,
+    *,
+    seq_len: int,
+    batch_size: int,
+    tokenizer: PathLike | Tokenizer | None = None,
+    split: str = "train",
+    seed: int = 0,
+    repeat: bool | None = None,
+) -> Batches:
+    """Global batches of `inputs` and `targets` from text files (bytes by default) or uint16 .bin token files.
+
+    `split` is "val" (the last 10%, at most 2**21 tokens), "train" (all before that) or "all". With `repeat`, the
+    default except for "val", the batches are shuffled and endless. Without it they cover each target once.
+    """
+    if not isinstance(layout, Layout):
+        raise ZooError(f"The second argument must be zoo.layout_of(model); found a {type(layout).__name__}.")
+    check_int("seq_len", seq_len)
+    layout.check_batch(batch_size)
+    if split not in ("train", "val", "all"):
+        raise unknown("split", split, ("train", "val", "all"))
+    corpus = Corpus.open(source, tokenizer)
+    total = len(corpus)
+    boundary = max(total * 9 // 10, total - MOST_HELD_OUT)
+    corpus = corpus.slice(boundary if split == "val" else 0, boundary if split == "train" else total)
+    repeat = split != "val" if repeat is None else repeat
+    needed = batch_size * seq_len + 1 if repeat else 2
+    if len(corpus) < needed:
+        raise ZooError(
+            f"{corpus.name} is too short: the split {split!r} has {len(corpus):,} of its {total:,} tokens, and one "
+            f"batch of {batch_size} x {seq_len} needs {needed:,}. Use more text, a smaller batch or shorter sequences."
+        )
+    windows = (len(corpus) - 1) // seq_len if repeat else -(-(len(corpus) - 1) // seq_len)
+    collate = functools.partial(_collate, corpus, seq_len, not repeat)
+    identity = {"corpus": corpus.fingerprint(), "seq_len": int(seq_len)}
+    return Batches(windows, collate, layout, batch_size, seed if repeat else None, identity, corpus.tokenizer)
+
+
+def _collate(corpus: Corpus, seq_len: int, weighted: bool, windows: np.ndarray) -> Batch:
+    """Neighbouring windows share one token, so every token but the first is a target exactly once."""
+    tokens, lengths = np.zeros((len(windows), seq_len + 1), np.int32), np.zeros((len(windows), 1), np.int32)
+    for row, window in enumerate(windows.tolist()):
+        if window >= 0:
+            ids = np.concatenate(corpus.cut(window * seq_len, (window + 1) * seq_len + 1))
+            tokens[row, : len(ids)], lengths[row] = ids, len(ids)
+    batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+    return {**batch, "weights": (np.arange(1, seq_len + 1) < lengths).astype(np.float32)} if weighted else batch

@@ -1,0 +1,87 @@
+"""Small models, batches and comparisons that many tests share."""
+
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import zoo
+from zoo.loading import Source
+from zoo.sharding.variables import abstract_model, assign, initialize, path_of, values
+
+TINY = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 200, "seq_len": 16}
+
+# Changes no weight, and keeps the raw gradient as its state.
+RECORDER = optax.GradientTransformation(
+    lambda params: jax.tree.map(jnp.zeros_like, params),
+    lambda grads, state, params=None: (jax.tree.map(jnp.zeros_like, grads), grads),
+)
+
+
+def abstract(preset="ddp", devices=None, dtype=None, name="gpt-nano", **config):
+    devices = jax.devices()[:devices] if isinstance(devices, int) else devices
+    return abstract_model(Source.find(name, config).factory(), preset, devices=devices, dtype=dtype)
+
+
+def tiny(preset="ddp", devices=None, **config):
+    """A tiny GPT with random weights and biases, the same under every preset."""
+    model = abstract(preset, devices, **{**TINY, **config})
+    # Filling it from NumPy saves compiling an initialiser for each preset.
+    assign(model, {p: jax.device_put(noise(p, x.shape), x.sharding) for p, x in values(model, nnx.Param).items()})
+    initialize(model, lambda: model.config.build(nnx.Rngs(0)))
+    return model
+
+
+def noise(path, shape, scale=0.2):
+    return scale * np.random.default_rng(zlib.crc32(path.encode())).standard_normal(shape, np.float32)
+
+
+def perturb(model, scale=0.2):
+    params = values(model, nnx.Param)
+    assign(model, {p: jax.device_put(np.asarray(x) + noise(p, x.shape, scale), x.sharding) for p, x in params.items()})
+    return model
+
+
+def weights_of(model):
+    return {path: np.array(x) for path, x in values(model, nnx.Param).items()}
+
+
+def make_batch(rows=32, seq=16, vocab=200, *, seed=0, packed=False):
+    """Weights differ widely by row, and some rows have none, so a mean of means goes wrong."""
+    rng = np.random.default_rng(seed)
+    inputs, targets = rng.integers(0, vocab, (2, rows, seq), np.int32)
+    weights = rng.random((rows, seq)) * (rng.random((rows, seq)) < 0.8) * (np.arange(1, rows + 1) % 5)[:, None] ** 2
+    batch = {"inputs": inputs, "targets": targets, "weights": weights.astype(np.float32)}
+    if packed:
+        batch["segments"] = np.cumsum(rng.random((rows, seq)) < 3 / seq, axis=1, dtype=np.int32)
+    return batch
+
+
+def attention_inputs(seq, packed, head_dim=16):
+    q, k, v, dy = np.random.default_rng(0).standard_normal((4, 2, seq, 2, head_dim), np.float32)
+    return q, k, v, dy, make_batch(2, seq, packed=packed).get("segments")
+
+
+def gradients(model, batch, **options):
+    """The loss and the raw gradients that the trainer hands to its optimizer."""
+    trainer = zoo.Trainer(model, RECORDER, **options)
+    loss = float(trainer.step(batch)["loss"])
+    return loss, {path_of(keys): np.asarray(x) for keys, x in jax.tree.leaves_with_path(trainer.opt_state)}
+
+
+def relative_error(got, want):
+    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+
+
+def assert_same_gradients(got, expected):
+    assert got[0] == pytest.approx(expected[0], rel=1e-5)
+    assert got[1].keys() == expected[1].keys()
+    whole = np.sqrt(sum(np.sum(np.square(g, dtype=np.float64)) for g in expected[1].values()))
+    assert whole > 0
+    for path, want in expected[1].items():
+        assert got[1][path].shape == want.shape, path
+        assert np.linalg.norm(got[1][path] - want) <= 1e-4 * np.linalg.norm(want) + 1e-6 * whole, path

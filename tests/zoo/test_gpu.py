@@ -1,0 +1,48 @@
+"""The CUDA paths against the plain ones. Run with `JAX_PLATFORMS=cuda pytest -m gpu`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import attention_inputs, gradients, make_batch, perturb, relative_error
+
+import zoo
+from zoo.layers import kernels
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("seq", "packed"), [(1024, False), (256, True), (37, False), (2, False)])
+def test_cudnn_matches_plain_float32_attention(seq, packed):
+    q, k, v, dy, segments = attention_inputs(seq, packed, head_dim=64)
+
+    def run(kernel, dtype):
+        out, back = jax.vjp(lambda *qkv: kernel(*qkv, segments), *(jnp.asarray(x, dtype) for x in (q, k, v)))
+        return out, *back(jnp.asarray(dy, dtype))
+
+    with jax.default_matmul_precision("highest"):
+        expected = run(kernels.plain, jnp.float32)
+    for got, want in zip(run(kernels.cudnn, jnp.bfloat16), expected, strict=True):
+        assert relative_error(got, want) < 2e-2
+
+
+@pytest.mark.parametrize(("remat", "scan", "packed"), [("matmuls", True, False), ("full", False, True)])
+def test_the_bfloat16_step_matches_the_plain_float32_one(remat, scan, packed):
+    shape = {"layers": 2, "seq_len": 256, "devices": jax.devices()[:1]}
+    batch = make_batch(4, 256, 50257, packed=packed)
+    fast = perturb(zoo.load("gpt-small", remat=remat, scan=scan, **shape), 0.01)
+    assert "cudnn" in zoo.Trainer(fast, zoo.optimizer(fast)).lower(batch).as_text()
+    loss, grads = gradients(fast, batch, microbatches=2)
+    with jax.default_matmul_precision("highest"):
+        plain = perturb(zoo.load("gpt-small", dtype="float32", attention="plain", **shape), 0.01)
+        expected_loss, expected = gradients(plain, batch)
+    assert loss == pytest.approx(expected_loss, rel=1e-3)
+    whole = np.sqrt(sum(np.sum(g**2) for g in expected.values()))
+    for path, want in expected.items():
+        assert np.linalg.norm(grads[path] - want) < 3e-2 * np.linalg.norm(want) + 1e-4 * whole, path
+
+
+def test_one_token_prompts_run():
+    model = zoo.load("gpt-nano")
+    tokens = np.arange(8)[None]
+    np.testing.assert_allclose(model(tokens[:, :1])[:, 0], model(tokens)[:, 0], atol=2e-2)

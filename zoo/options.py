@@ -1,0 +1,93 @@
+"""The options of `zoo.train` and `zoo.bench`, which are also the command line's flags. Does not import JAX."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from zoo.errors import check_int, check_number, check_seed, unknown
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """What shapes one training step."""
+
+    batch_size: int | None = None
+    """Sequences in the global batch. Default: the model's, rounded up to fit the devices."""
+    seq_len: int | None = None
+    """Tokens in a sequence. Default: the model's context."""
+    microbatches: int = 1
+    """Split each batch into this many parts and add up their gradients."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+
+    def __post_init__(self) -> None:
+        check_int("microbatches", self.microbatches)
+        self._check_counts("batch_size", "seq_len")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known:
+                raise unknown("option", name, known, "Fields of the model's config go under `set`.")
+        return cls(**options)
+
+    def _check_counts(self, *names: str, least: int = 1) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), least)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(StepOptions):
+    preset: str = "ddp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    data: str | None = None
+    """Text or uint16 .bin tokens: a file, a folder of .txt files or a glob. Default: Python's reference text."""
+    val_data: str | None = None
+    """Validation data. Default: the last 10% of --data, at most 2M tokens."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    out: str | None = None
+    """The run folder. The same command again resumes it. Default: runs/SOURCE."""
+    steps: int | None = None
+    """The step to stop at. Default: the model's."""
+    lr: float | None = None
+    """The peak learning rate. Default: the model's, or a tenth of it from a checkpoint."""
+    warmup: int | None = None
+    """Steps of linear warm-up. Default: 5% of the steps, at most 2,000."""
+    weight_decay: float = 0.1
+    """AdamW's decay, applied to matrices only."""
+    clip: float = 1.0
+    """The largest global gradient norm; 0 turns clipping off."""
+    seed: int = 0
+    """Sets the initial weights, the data order and dropout."""
+    eval_every: int = 500
+    """Steps between validations; 0 validates at the last step only."""
+    save_every: int = 500
+    """Steps between checkpoints; 0 saves at the last step only."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("steps")
+        self._check_counts("warmup", "eval_every", "save_every", least=0)
+        check_seed(self.seed)
+        for name in ("lr", "weight_decay", "clip"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchOptions(StepOptions):
+    presets: tuple[str, ...] = ()
+    """Names or size strings to time. Default: every named preset."""
+    steps: int | None = None
+    """Steps in each timed round. Default: as many as take half a second."""
+    rounds: int = 5
+    """Timed rounds for each preset, which give the median and the spread."""
+    plot: str | None = None
+    """Also draw the throughput to this .png, .svg or .pdf file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("steps", "rounds")

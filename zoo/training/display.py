@@ -1,0 +1,79 @@
+"""What a run prints: its opening summary and its progress."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from rich import progress
+from rich.console import Console
+from rich.filesize import decimal
+
+from zoo.sharding.layout import bytes_per_device
+from zoo.sharding.variables import layout_of, values
+from zoo.training.setup import Setup
+
+LINE_EVERY_S = 10  # where the output is a file or a pipe, which cannot show a bar
+
+
+def summary(setup: Setup, model: Any, opt_state: Any) -> list[tuple[str, str]]:
+    layout, options = layout_of(model), setup.options
+    weights, optimizer = bytes_per_device(values(model)), bytes_per_device(opt_state)
+    per_replica = options.batch_size // (layout.replicas * options.microbatches)
+    lines = [
+        ("model", f"{setup.record['source']}, {layout.parameters:,} parameters, {layout.dtype} compute"),
+        ("mesh", str(layout)),
+        ("per device", f"{decimal(weights + optimizer)}: weights {decimal(weights)}, optimizer {decimal(optimizer)}"),
+        (
+            "batch",
+            f"global batch {options.batch_size} = {per_replica} per replica x {layout.replicas} replicas x "
+            f"{options.microbatches} microbatches, of {options.seq_len} tokens",
+        ),
+        *model.describe(options.seq_len).items(),
+        *(("data", note) for note in setup.notes),
+        ("optimizer", f"AdamW, peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"),
+        ("out", str(setup.folder.path)),
+    ]
+    whole = [f"{path} (over {', '.join(p.replicated)})" for path, p in layout.params.items() if p.replicated]
+    return lines + ([("replicated", f"no dimension divides in {', '.join(whole)}")] if whole else [])
+
+
+class Display:
+    """A bar on a terminal, and a line now and then elsewhere."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.console = Console(quiet=quiet or jax.process_index() != 0, markup=False, highlight=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.description}"),
+            console=self.console,
+            transient=True,
+            disable=quiet or not self.console.is_terminal,
+            refresh_per_second=2,
+        )
+        self._printed = 0.0
+
+    def say(self, label: str, text: str) -> None:
+        self.console.print(f"{label:<11} {text}")
+
+    def start(self, step: int, steps: int) -> None:
+        self._steps, self._task = steps, self._bar.add_task("compiling", total=steps, completed=step)
+        self._bar.start()
+
+    def update(self, row: Mapping[str, Any], seconds_left: float | None) -> None:
+        text = f"loss {row['loss']:.4f}"
+        if "tokens_per_s" in row:
+            text += f"  {row['tokens_per_s']:,.0f} tokens/s"
+        if seconds_left:
+            minutes, seconds = divmod(round(seconds_left), 60)
+            text += f"  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        self._bar.update(self._task, completed=row["step"], description=text)
+        if "val_loss" in row or (self._bar.disable and time.monotonic() > self._printed + LINE_EVERY_S):
+            self._printed = time.monotonic()
+            validation = f"  val_loss {row['val_loss']:.4f}" if "val_loss" in row else ""
+            self.say(f"step {row['step']}", text + validation)
+
+    def stop(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,79 @@
+"""`zoo.train`: a whole run, from options to a run folder."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from zoo.checkpoint import saved_steps
+from zoo.compilation import compilation_cache
+from zoo.files import PathLike
+from zoo.loading import materialize
+from zoo.options import TrainOptions
+from zoo.training.display import Display, summary
+from zoo.training.metrics import MetricsLog
+from zoo.training.optimizers import optimizer
+from zoo.training.setup import Setup, prepare
+from zoo.training.trainer import Trainer
+
+
+def train(
+    source: PathLike = "gpt-nano", *, set: Mapping[str, Any] | None = None, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Train or resume, as `zoo train` does, and return the last line of metrics.jsonl with the run folder as `out`.
+
+    `options` are that command's flags, with underscores. `set` overrides fields of the model's config.
+    """
+    setup = prepare(source, TrainOptions.of(options), set or {})
+    display, out = Display(quiet), setup.folder.path
+    done = max(saved_steps(out), default=0)
+    if done >= setup.options.steps:
+        display.say("done", f"{out} is at step {done} already. Raise --steps to go on, or choose another --out.")
+    else:
+        with compilation_cache(), contextlib.closing(setup.batches), contextlib.closing(setup.validation):
+            _run(setup, _trainer(setup, display, resume=done > 0), display)
+        display.say("saved", f"{out}, step {setup.options.steps}")
+    return {**(setup.folder.rows() or [{"step": done}])[-1], "out": str(out)}
+
+
+def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
+    model, options = setup.model, setup.options
+    tx = optimizer(model, "adamw", setup.schedule(), weight_decay=options.weight_decay, clip=options.clip)
+    trainer = Trainer(model, tx, microbatches=options.microbatches)
+    for label, text in summary(setup, model, trainer.opt_state):
+        display.say(label, text)
+    position = setup.batches.get_state()
+    next(setup.batches)  # ids that the model lacks most likely show in the first batch, before any compile
+    setup.batches.set_state(position)
+    if not resume:
+        materialize(model, setup.source.factory(options.seed), setup.source.checkpoint)
+        return Trainer(model, tx, microbatches=options.microbatches)
+    display.say("resumed", f"from step {trainer.restore(setup.folder.path, setup.batches)}")
+    if setup.folder.stored and (before := setup.folder.stored["options"]["steps"]) != options.steps:
+        display.say("schedule", f"the learning rate now decays over {options.steps} steps, not {before}")
+    return trainer
+
+
+def _run(setup: Setup, trainer: Trainer, display: Display) -> None:
+    options, log = setup.options, MetricsLog(setup, display)
+    if jax.process_index() == 0:
+        setup.folder.begin(setup.record, trainer.steps)
+    display.start(trainer.steps, options.steps)
+    try:
+        for step in range(trainer.steps + 1, options.steps + 1):
+            metrics: dict[str, Any] = trainer.step(next(setup.batches))
+            validate, save = (
+                step == options.steps or (every and step % every == 0)
+                for every in (options.eval_every, options.save_every)
+            )
+            log.add(step, metrics)
+            if validate or save:
+                log.drain()
+                with log.paused():
+                    log.write(last={"val_loss": trainer.evaluate(setup.validation)["loss"]} if validate else {})
+                    if save:  # after the metrics, so that a checkpoint's steps are all logged and finite
+                        trainer.save(setup.folder.path, setup.batches, wait=False)
+    finally:
+        display.stop()
+        trainer.wait()
