@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
 from zoo.sharding.layout import Axes, Cuts, Layout, to_cuts, to_spec
+
+LANES = 128  # the width of a TPU's tiles
 
 
 @jax.tree_util.register_dataclass
@@ -91,9 +94,19 @@ def reduce_scatter(x: jax.Array, axes: Axes, scatter: Cuts) -> jax.Array:
     """
     for dim, cut in enumerate(scatter):
         if cut:
-            x = lax.psum_scatter(x, cut, scatter_dimension=dim, tiled=True)
+            x = _scatter(x, cut, dim)
     rest = _other(axes, scatter)
     return lax.psum(x, rest) if rest else x
+
+
+def _scatter(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
+    count = lax.axis_size(axes)
+    if x.shape[dim] // count % LANES == 0 or x.size // count % LANES:
+        return lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
+    # Where shards would cut through its tiles, the TPU compiler all-reduces instead, at twice the traffic.
+    x = jnp.moveaxis(x, dim, 0)
+    shard = lax.psum_scatter(x.reshape(count, -1, LANES), axes, scatter_dimension=0, tiled=True)
+    return jnp.moveaxis(shard.reshape(-1, *x.shape[1:]), 0, dim)
 
 
 def sum_copies(layout: Layout, shares: Split, cuts: Cuts) -> jax.Array:

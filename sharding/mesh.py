@@ -28,13 +28,13 @@ def hardware_name(devices: Sequence[Any]) -> str:
     return f"{devices[0].platform} {devices[0].device_kind} x{len(devices)}"
 
 
-def _by_process(devices: Sequence[Any]) -> bool:
-    # TPU slices and NVLink domains have a slice_index. CPU devices may have one too, but it means nothing.
-    return devices[0].platform == "cpu" or getattr(devices[0], "slice_index", None) is None
+def _by_process(device: Any) -> bool:
+    """TPU slices and NVLink domains have a `slice_index`, except that a lone TPU slice may lack it."""
+    return device.platform == "cpu" or (device.platform != "tpu" and getattr(device, "slice_index", None) is None)
 
 
 def _granule(device: Any) -> int:
-    return device.process_index if _by_process([device]) else device.slice_index
+    return device.process_index if _by_process(device) else getattr(device, "slice_index", 0)
 
 
 def count_granules(devices: Sequence[Any]) -> int:
@@ -53,7 +53,7 @@ def build_mesh(ici: Mapping[str, int], dcn: Mapping[str, int], devices: Sequence
         grid = mesh_utils.create_device_mesh(inside, devices, allow_split_physical_axes=True)
     else:
         grid = mesh_utils.create_hybrid_device_mesh(
-            inside, across, devices, process_is_granule=_by_process(devices), allow_split_physical_axes=True
+            inside, across, devices, process_is_granule=_by_process(devices[0]), allow_split_physical_axes=True
         )
     return _auto_mesh(grid, AXES)
 
