@@ -72,6 +72,11 @@ class Layout:
         return self.size(*BATCH_AXES)
 
     @property
+    def splits_parameters(self) -> bool:
+        """Whether layers must gather their weights from other replicas."""
+        return self.size("fsdp", *["dp"] * (self.zero == 3)) > 1
+
+    @property
     def batch_sharding(self) -> NamedSharding:
         return self.sharding(to_spec([self.batch_axes]))
 

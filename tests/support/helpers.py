@@ -1,5 +1,6 @@
 """Small models, batches and comparisons that many tests share."""
 
+import json
 import zlib
 
 import jax
@@ -85,3 +86,13 @@ def assert_same_gradients(got, expected):
     for path, want in expected[1].items():
         assert got[1][path].shape == want.shape, path
         assert np.linalg.norm(got[1][path] - want) <= 1e-4 * np.linalg.norm(want) + 1e-6 * whole, path
+
+
+def write_tokenizer(folder, words, **fields):
+    """A Hugging Face tokenizer in which end-of-text is 0, an unknown word 1, and `words` count from 2."""
+    vocab = {word: index for index, word in enumerate(["<|endoftext|>", "<unk>", *words])}
+    model = {"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}
+    definition = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(json.dumps({**definition, **fields}))
+    return folder

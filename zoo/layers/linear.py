@@ -9,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from zoo.layers.base import Dims, add_bias, keep_inputs_only, matmul, normal, param
-from zoo.sharding.collectives import Split, all_gather, gather, live, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, gather, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.layout import Axes, Cuts
 from zoo.sharding.variables import shared_layout
 
@@ -34,8 +34,7 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     if layers[0].kernel.get_metadata("keep_gathered", False):
         outputs = _project(x, layers)
     else:  # Gathered weights and sequences are dropped after use, and gathered again in the backward pass.
-        gathers = bool(live(layout, ("fsdp", "tp", "dp") if layout.zero == 3 else ("fsdp", "tp")))
-        outputs = keep_inputs_only(_project, x, layers, barrier=gathers)
+        outputs = keep_inputs_only(_project, x, layers, barrier=layout.splits_parameters or layout.size("tp") > 1)
     return [checkpoint_name(y, "matmul") for y in outputs]
 
 

@@ -15,12 +15,14 @@ from zoo.layers.base import keep_inputs_only, split_key
 from zoo.layers.embedding import Vocabulary
 from zoo.layers.kernels import Segments
 from zoo.models.config import DecoderConfig
+from zoo.sharding.variables import shared_layout
 
 Tokens = Int[Array, "batch seq"]
 Hidden = Float[Array, "batch seq embed"]
 Key = jax.Array | None
 
 STD = 0.02
+MOST_UNROLLED = 12
 
 
 class MLP(nnx.Module):
@@ -103,7 +105,10 @@ class Decoder(nnx.Module):
     def _loss(self, inputs: Tokens, targets: Tokens, weights: jax.Array, segments: Segments, key: Key) -> jax.Array:
         vocabulary = self.embedding.gathered()
         x = self._hidden(vocabulary, inputs, segments, key)
-        return vocabulary.cross_entropy(x, targets, weights, self.config.loss_chunk)
+        total = vocabulary.cross_entropy(x, targets, weights, self.config.loss_chunk)
+        # Ids in a batch that was put on the devices by hand escape the host's check. The loss shows them.
+        ids = jnp.stack([inputs, jnp.where(weights == 0, 0, targets)]).astype(jnp.int32)
+        return total + jnp.where(jnp.all((ids >= 0) & (ids < self.config.vocab_size)), 0, jnp.nan)
 
     def _hidden(self, vocabulary: Vocabulary, inputs: Tokens, segments: Segments, key: Key) -> Hidden:
         config, keys = self.config, split_key(key, 2)
@@ -113,7 +118,11 @@ class Decoder(nnx.Module):
         return self.norm(x)
 
     def _scans(self) -> bool:
-        return self.config.scan is not False
+        """Unrolled layers run faster; scanned ones compile in constant time and gather strictly one block at a time."""
+        if self.config.scan is not None:
+            return self.config.scan
+        layout = shared_layout([self.norm.scale])
+        return self.config.layers > MOST_UNROLLED or layout.splits_parameters or layout.platform == "tpu"
 
     def _checked(self, inputs: Any) -> Tokens:
         inputs = check_tokens("inputs", inputs, self.config.vocab_size)

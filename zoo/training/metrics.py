@@ -56,7 +56,7 @@ class MetricsLog:
             if not all(map(math.isfinite, row.values())):
                 raise ZooError(
                     f"Training diverged at step {row['step']}: loss {row['loss']}, gradient norm {row['grad_norm']}. "
-                    "Nothing was saved from that step on. Start from the last checkpoint with a lower --lr."
+                    "Nothing was saved from that step on. Try a lower --lr in another --out."
                 )
 
     def _fetch(self) -> None:

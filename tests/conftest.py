@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before JAX is imported, and inherited by the processes that tests start.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".test_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+pytest.register_assert_rewrite("helpers")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["ZOO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """About 15 kB of easy text, in which no two lines are equal."""
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    animals = ["cat", "dog", "émeu", "fox", "heron"]
+    path.write_text("".join(f"The {animals[i % 5]} counts to {i * 7}, and rests.\n" for i in range(400)), "utf-8")
+    return path

@@ -1,0 +1,85 @@
+"""A preset changes placement, never the result."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import TINY, assert_same_gradients, gradients, make_batch, tiny, weights_of
+
+import zoo
+from zoo.sharding import Preset
+from zoo.sharding.variables import variables
+
+BATCH = make_batch(packed=True)
+
+
+@functools.cache
+def on_one_device():
+    return gradients(tiny(devices=1), BATCH)
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize("preset", [*zoo.list_presets(), "dp=2,fsdp=2,tp=2,zero=1"])
+def test_raw_gradients_equal_one_devices(preset, microbatches, capfd):
+    assert_same_gradients(gradients(tiny(preset), BATCH, microbatches=microbatches), on_one_device())
+    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
+
+
+@pytest.mark.parametrize(
+    ("preset", "config"),
+    [
+        ("dp=2,fsdp=4", {"remat": "matmuls", "scan": False, "loss_chunk": 7}),  # hsdp on two hosts
+        ("hybrid", {"remat": "full", "scan": True}),
+        ("dp=4,tp=2,zero=3", {"remat": "none", "scan": False}),
+        (Preset({"fsdp": 2, "tp": 4}, rules={"mlp": None, "vocab": None}), {}),
+        (Preset({"fsdp": 2, "tp": 4}, rules={"embed": "tp", "mlp": None, "vocab": None, "heads": "fsdp"}), {}),
+    ],
+)
+def test_options_and_rules_leave_the_gradients_alone(preset, config):
+    assert_same_gradients(gradients(tiny(preset, **config), BATCH, microbatches=2), on_one_device())
+
+
+def test_shapes_that_the_mesh_does_not_divide_train_alike_in_a_plain_nnx_loop():
+    """Three rows of five tokens, so batch and sequence are repeated on the devices. There is no mesh context."""
+    batch = make_batch(3, 5)
+
+    @nnx.jit
+    def step(model, optimizer):
+        def loss_of(model):
+            losses = optax.softmax_cross_entropy_with_integer_labels(model(batch["inputs"]), batch["targets"])
+            return ((losses * batch["weights"]).sum() + model.loss(batch)[0]) / (2 * batch["weights"].sum())
+
+        loss, grads = nnx.value_and_grad(loss_of)(model)
+        optimizer.update(model, grads)
+        return loss, grads
+
+    model = tiny("dp=2,fsdp=2,tp=2")
+    before, expected = weights_of(model), gradients(tiny(devices=1), batch)
+    loss, grads = step(model, nnx.Optimizer(model, optax.sgd(1.0, momentum=0.9), wrt=nnx.Param))
+    assert_same_gradients((float(loss), {path: np.asarray(g[...]) for path, g in variables(grads).items()}), expected)
+    for path, weight in weights_of(model).items():
+        np.testing.assert_allclose(before[path] - weight, expected[1][path], atol=1e-6)
+    assert model.blocks.mlp.up.kernel[...].addressable_shards[0].data.shape == (2, 16, 64)
+
+
+def test_a_seed_gives_the_same_initial_values_everywhere():
+    one = weights_of(zoo.load("gpt-nano", devices=jax.devices()[:1], **TINY))
+    np.testing.assert_equal(weights_of(zoo.load("gpt-nano", "hybrid", **TINY)), one)
+    other = weights_of(zoo.load("gpt-nano", devices=jax.devices()[:1], seed=1, **TINY))
+    assert not np.array_equal(other["embedding/table"], one["embedding/table"])
+
+
+@pytest.mark.parametrize("preset", ["zero1", "hybrid"])
+def test_clipped_steps_end_at_the_same_weights(preset):
+    def train(model):
+        trainer = zoo.Trainer(model, optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(10.0, momentum=0.9)))
+        return [float(trainer.step(make_batch(seed=seed))["grad_norm"]) for seed in range(3)], weights_of(model)
+
+    (norms, weights), (expected_norms, expected) = train(tiny(preset)), train(tiny(devices=1))
+    assert min(norms) > 0.01
+    np.testing.assert_allclose(norms, expected_norms, rtol=1e-5)
+    for path, weight in weights.items():
+        np.testing.assert_allclose(weight, expected[path], atol=1e-6)

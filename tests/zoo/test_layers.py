@@ -1,0 +1,100 @@
+import functools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import assert_same_gradients, attention_inputs, gradients, make_batch, perturb, relative_error, tiny
+
+import zoo
+from zoo import layers
+from zoo.layers import kernels
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "seq"), [(kernels.plain, 150), (functools.partial(kernels.splash, interpret=True), 384)]
+)
+def test_a_kernel_matches_jaxs_attention_forward_and_backward(kernel, seq, packed):
+    q, k, v, dy, segments = attention_inputs(seq, packed)
+    mask = segments[:, None, :, None] == segments[:, None, None, :] if packed else None
+
+    def run(attend):
+        out, back = jax.vjp(attend, q, k, v)
+        return out, *back(dy)
+
+    got = jax.jit(lambda: run(lambda *qkv: kernel(*qkv, segments)))()
+    expected = jax.jit(lambda: run(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask, is_causal=True)))()
+    for ours, theirs in zip(got, expected, strict=True):
+        assert relative_error(ours, theirs) < 1e-5
+
+
+def test_splash_gives_the_plain_gradients_inside_a_sharded_step():
+    batch, shape = make_batch(4, 128, packed=True), {"seq_len": 128, "layers": 1}
+    model = tiny("dp=2,tp=2", 4, attention="splash", remat="matmuls", **shape)
+    assert model.describe(128)["attention"] == "splash"
+    assert_same_gradients(gradients(model, batch, microbatches=2), gradients(tiny(devices=1, **shape), batch))
+
+
+H100 = SimpleNamespace(platform="gpu", compute_capability="9.0")
+TPU = SimpleNamespace(platform="tpu")
+
+
+@pytest.mark.parametrize(
+    ("device", "change", "expected"),
+    [
+        (H100, {}, "cudnn"),
+        (H100, {"dtype": jnp.float32}, "plain (not cudnn: the compute type"),
+        (H100, {"head_dim": 12}, "plain (not cudnn"),
+        (H100, {"seq": 37, "packed": True}, "plain (not cudnn"),
+        (H100, {"dropout": True}, "plain (not cudnn: attention dropout"),
+        (SimpleNamespace(platform="gpu", compute_capability="7.5"), {}, "plain (not cudnn"),
+        (TPU, {}, "splash"),
+        (TPU, {"seq": 64}, "plain (not splash"),
+        (SimpleNamespace(platform="cpu"), {}, "plain"),
+    ],
+)
+def test_a_kernel_gets_only_inputs_that_it_accepts(device, change, expected):
+    inputs = {"dtype": jnp.bfloat16, "seq": 1024, "head_dim": 64, **change}
+    kernel, name = kernels.choose("auto", device, **inputs)
+    assert name.startswith(expected)
+    assert (kernel is kernels.plain) == expected.startswith("plain")
+
+
+def test_a_kernel_that_was_asked_for_is_not_silently_replaced():
+    with pytest.raises(zoo.ZooError, match="needs an NVIDIA GPU"):
+        tiny(attention="cudnn")([[1, 2]])
+
+
+@pytest.mark.parametrize("scan", [True, False])
+def test_each_layer_has_a_dropout_mask_of_its_own(scan):
+    class Noise(nnx.Module):
+        def __init__(self, rngs):
+            self.scale = nnx.Param(jnp.ones(()))
+
+        def __call__(self, x, key):
+            return layers.dropout(x * self.scale, 0.5, key)
+
+    out = layers.run_stack(layers.stack(Noise, 3, nnx.Rngs(0)), jnp.ones(8000), key=jax.random.key(0), scan=scan)
+    assert set(np.unique(out)) == {0, 8}
+    assert np.mean(out > 0) == pytest.approx(1 / 8, abs=0.02)  # one mask for all layers would keep half
+
+
+def test_a_model_of_zoo_layers_and_stock_layers_trains_alike_when_sharded():
+    class Mine(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = layers.Embedding(200, 16, rngs=rngs)
+            self.up = layers.Linear({"embed": 16}, {"mlp": 32}, rngs=rngs)
+            init = nnx.with_partitioning(nnx.initializers.normal(), ("mlp", None))
+            self.head = nnx.Linear(32, 200, kernel_init=init, rngs=rngs)
+
+        def __call__(self, tokens):
+            return self.head(jnp.tanh(self.up(self.embed(tokens))))
+
+    def build(preset, devices=None):
+        return perturb(zoo.shard(lambda: Mine(nnx.Rngs(0)), preset, devices=devices))
+
+    expected = gradients(build("ddp", jax.devices()[:1]), make_batch())
+    assert_same_gradients(gradients(build("dp=2,fsdp=2,tp=2"), make_batch(), microbatches=2), expected)

@@ -1,0 +1,69 @@
+"""What only a fresh process shows."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import make_batch
+
+import zoo
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd, **env):
+    """Run without the tests' JAX settings, as a user would."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    result = subprocess.run(command, cwd=cwd, env={**clean, **env}, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_importing_starts_no_backend_and_list_needs_no_jax(tmp_path):
+    script = """
+import sys, zoo, zoo.cli
+zoo.cli.main(["list"])
+assert "jax" not in sys.modules
+for package in (zoo, zoo.data, zoo.sharding):
+    [getattr(package, name) for name in package.__all__]
+zoo.simulate(3)  # refused once a backend has started
+import jax
+assert jax.sharding.get_abstract_mesh().empty
+print(jax.device_count())
+"""
+    assert run(sys.executable, "-c", script, cwd=tmp_path).split()[-1] == "3"
+
+
+def test_the_default_command_trains_without_data_and_fills_the_compilation_cache(tmp_path):
+    flags = ["--simulate", "2", "--preset", "fsdp", "--steps", "2", "--json", "--set", "layers=1", "width=32"]
+    last = json.loads(run(sys.executable, "-m", "zoo", "train", *flags, cwd=tmp_path, ZOO_CACHE="cache"))
+    assert (last["step"], last["out"]) == (2, "runs/gpt-nano")
+    assert list(tmp_path.glob("cache/compiled/jit_step*"))
+
+
+@pytest.mark.slow
+def test_the_readmes_example_runs(tmp_path, corpus):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    shutil.copy(corpus, tmp_path / "corpus.txt")
+    run(sys.executable, "-c", example, cwd=tmp_path)
+    assert zoo.load(tmp_path / "runs/a").config.width == 128
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["fsdp", "hybrid"])
+def test_gpt_small_trains_saves_and_loads_under_tp(preset, tmp_path):
+    model, batch = zoo.load("gpt-small", preset), make_batch(8, 32, 50257)
+    trainer = zoo.Trainer(model, zoo.optimizer(model))
+    losses = [float(trainer.step(batch)["loss"]) for _ in range(3)]
+    assert losses[0] == pytest.approx(np.log(50257), abs=0.4)
+    assert losses[2] < losses[0] - 1
+    trainer.save(tmp_path / "run")
+    prompt = batch["inputs"][:1]
+    np.testing.assert_allclose(zoo.load(tmp_path / "run", "tp")(prompt), model(prompt), atol=1e-4)
+    shutil.rmtree(tmp_path / "run")
