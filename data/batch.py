@@ -39,10 +39,12 @@ def check_ids(name: str, ids: Any, vocab_size: int | None, counted: Any = True) 
 
 def check_vocabulary(batch: Batch, vocab_size: int | None) -> None:
     """Refuse ids that the model does not have. A target of weight 0 may be anything."""
-    if "inputs" in batch and np.issubdtype(batch["inputs"].dtype, np.integer):
-        check_ids("inputs", batch["inputs"], vocab_size)
-        if "targets" in batch and batch["targets"].shape == batch["inputs"].shape:
-            check_ids("targets", batch["targets"], vocab_size, np.asarray(batch.get("weights", 1)) != 0)
+    inputs, targets = batch.get("inputs"), batch.get("targets")
+    if isinstance(inputs, np.ndarray) and np.issubdtype(inputs.dtype, np.integer):
+        check_ids("inputs", inputs, vocab_size)
+        counted = np.asarray(batch.get("weights", 1)) != 0
+        if getattr(targets, "shape", None) == inputs.shape and counted.shape in ((), inputs.shape):
+            check_ids("targets", targets, vocab_size, counted)
 
 
 def count_rows(batch: Any) -> int:

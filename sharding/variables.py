@@ -52,9 +52,9 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
     return model
 
 
-def initialize(model: nnx.Module, factory: Callable[[], nnx.Module]) -> None:
+def initialize(model: nnx.Module, factory: Callable[[], nnx.Module], *filters: Any) -> None:
     """Give values to the variables that are still abstract. Each device computes only its own shards."""
-    shardings = {path: x.sharding for path, x in values(model).items() if isinstance(x, jax.ShapeDtypeStruct)}
+    shardings = {path: x.sharding for path, x in values(model, *filters).items() if isinstance(x, jax.ShapeDtypeStruct)}
 
     def init() -> dict[str, jax.Array]:
         fresh = values(_build(factory))

@@ -14,7 +14,7 @@ from flax import nnx, traverse_util
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.files import PathLike
-from zoo.models.registry import FAMILIES
+from zoo.models.registry import FAMILIES, is_zoo_model
 from zoo.sharding.variables import layout_of, values
 
 FORMAT = 1
@@ -66,7 +66,7 @@ class Writer:
         groups = {name: arrays for name, arrays in (training or {}).items() if arrays}
         shapes = {name: {path: x.shape for path, x in arrays.items()} for name, arrays in groups.items()}
         config: Any = getattr(model, "config", None)
-        ours = type(config) in FAMILIES.values()
+        ours = is_zoo_model(model)
         meta = {
             "format": FORMAT,
             "model": {"family": config.family, "config": dataclasses.asdict(config)} if ours else None,

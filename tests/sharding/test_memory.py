@@ -53,7 +53,7 @@ def test_zero2_accumulates_shards_where_zero1_accumulates_whole_gradients():
 
 
 def test_fsdp_never_holds_the_whole_model():
-    assert scratch("fsdp", layers=24) < 4 * zoo.layout_of(abstract(layers=24)).parameters / 2
+    assert scratch("fsdp", rows=8, layers=24) < 4 * zoo.layout_of(abstract(layers=24)).parameters / 2
 
 
 def test_the_whole_batchs_logits_never_exist():

@@ -42,6 +42,16 @@ def test_options_and_rules_leave_the_gradients_alone(preset, config):
     assert_same_gradients(gradients(tiny(preset, **config), BATCH, microbatches=2), on_one_device())
 
 
+def test_a_users_loss_on_split_logits_gives_the_same_gradients():
+    def loss(model, batch):
+        logits = model(batch["inputs"], batch["segments"])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+        return (losses * batch["weights"]).sum(), batch["weights"].sum(), {}
+
+    model = tiny("dp=2,fsdp=2,tp=2")
+    assert_same_gradients(gradients(model, BATCH, microbatches=2, loss=loss), on_one_device())
+
+
 def test_shapes_that_the_mesh_does_not_divide_train_alike_in_a_plain_nnx_loop():
     """Three rows of five tokens, so batch and sequence are repeated on the devices. There is no mesh context."""
     batch = make_batch(3, 5)

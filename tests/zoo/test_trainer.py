@@ -20,7 +20,7 @@ def test_a_step_applies_the_transformation_and_nothing_else():
         np.testing.assert_allclose(weight, before[path] - 0.5 * grads[path], atol=1e-7)
 
 
-def test_later_steps_neither_trace_nor_walk_the_model_nor_wait(monkeypatch):
+def test_later_steps_neither_trace_nor_walk_the_model_nor_wait(monkeypatch, caplog):
     traces = []
 
     def loss(model, batch):
@@ -34,9 +34,11 @@ def test_later_steps_neither_trace_nor_walk_the_model_nor_wait(monkeypatch):
     for name in ("split", "merge", "state", "update"):
         monkeypatch.setattr(nnx, name, None)
     monkeypatch.setattr(type(batch["inputs"]), "_value", None)  # any read from the host would now fail
-    for _ in range(3):
-        trainer.step(batch)
-    assert len(traces) == trainer._step._cache_size() == 1
+    with jax.log_compiles():
+        for _ in range(3):
+            trainer.step(batch)
+    assert len(traces) == 1
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.parametrize("donate", [True, False])

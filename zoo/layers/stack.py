@@ -47,7 +47,7 @@ def run_stack(
     stacked, tree = jax.tree.flatten(state)
 
     def layer(x: jax.Array, arrays: list[jax.Array], key: jax.Array | None, args: tuple[Any, ...]) -> jax.Array:
-        return nnx.merge(graph, tree.unflatten(arrays))(x, *args, key)
+        return nnx.merge(graph, jax.tree.unflatten(tree, arrays))(x, *args, key)
 
     apply = layer if remat == "none" else jax.checkpoint(layer, policy=POLICIES[remat], prevent_cse=not scan)
     count = len(stacked[0])

@@ -50,3 +50,8 @@ def list_models() -> list[str]:
 def nearest_recipe(config: DecoderConfig) -> Recipe:
     """For a checkpoint: the recipe of the zoo's model that is closest to it in width."""
     return min(MODELS.values(), key=lambda entry: abs(math.log(entry.config.width / config.width))).recipe
+
+
+def is_zoo_model(model: object) -> bool:
+    """Whether the model's config alone rebuilds it. A user's model may well have one of our configs."""
+    return type(model).__module__.startswith("zoo.models.") and type(getattr(model, "config", 0)) in FAMILIES.values()

@@ -44,20 +44,11 @@ def measure(forward: Forward, layout: Layout, microbatches: int, params: Arrays,
     return jax.tree.map(lambda x: x.sum(0), lax.map(lambda part: forward(params, state, part)[0], parts))
 
 
-def gradients(
+def accumulate(
     forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
 ) -> tuple[Arrays, Sums, Arrays]:
-    """The gradient of the mean loss in the update layout, the loss's sums, and the other state afterwards."""
-    if microbatches > 1 and layout.zero < 2 and layout.size("dp") > 1:
-        grads, sums, state = _accumulate_per_replica(forward, layout, microbatches, params, state, batch)
-    else:
-        grads, sums, state = _accumulate(forward, layout, microbatches, params, state, batch)
-    return jax.tree.map(sums.mean, grads), sums, state
+    """The gradient of the loss's sum in the update layout, the sums, and the other state afterwards."""
 
-
-def _accumulate(
-    forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
-) -> tuple[Arrays, Sums, Arrays]:
     def objective(params: Arrays, state: Arrays, batch: Batch) -> tuple[jax.Array, tuple[Sums, Arrays]]:
         sums, state = forward(params, state, batch)
         return sums.loss, (sums, state)
@@ -84,16 +75,16 @@ def _cut(layout: Layout, rows: jax.Array, microbatches: int) -> jax.Array:
     return constrain(layout, rows.reshape(microbatches, -1, *rows.shape[3:]), ((), layout.batch_axes))
 
 
-def _accumulate_per_replica(
+def accumulate_per_replica(
     forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
 ) -> tuple[Arrays, Sums, Arrays]:
-    """Each dp replica adds up its own microbatches, as if alone. Gradients then cross dp once."""
+    """Like `accumulate`, but each dp replica adds up its microbatches as if alone. Gradients then cross dp once."""
 
     def replica(params: Arrays, state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
         keys = {path: x for path, x in state.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
         fold = jnp.vectorize(jax.random.fold_in)
         own = {path: fold(key, lax.axis_index("dp")) for path, key in keys.items()}
-        grads, sums, after = _accumulate(forward, layout, microbatches, params, {**state, **own}, batch)
+        grads, sums, after = accumulate(forward, layout, microbatches, params, {**state, **own}, batch)
         agreed = {path: _agree(x) for path, x in after.items() if path not in keys}
         return jax.tree.map(lambda g: g[None], grads), lax.psum(sums, "dp"), {**agreed, **keys}
 

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
 from zoo.checkpoint import saved_steps
 from zoo.compilation import compilation_cache
 from zoo.files import PathLike
 from zoo.loading import materialize
 from zoo.options import TrainOptions
+from zoo.sharding.variables import initialize
 from zoo.training.display import Display, summary
 from zoo.training.metrics import MetricsLog
 from zoo.training.optimizers import optimizer
@@ -49,6 +51,7 @@ def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
     if not resume:
         materialize(model, setup.source.factory(options.seed), setup.source.checkpoint)
         return Trainer(model, tx, microbatches=options.microbatches)
+    initialize(model, setup.source.factory(options.seed), nnx.RngState)
     display.say("resumed", f"from step {trainer.restore(setup.folder.path, setup.batches)}")
     if setup.folder.stored and (before := setup.folder.stored["options"]["steps"]) != options.steps:
         display.say("schedule", f"the learning rate now decays over {options.steps} steps, not {before}")

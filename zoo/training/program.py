@@ -11,8 +11,9 @@ from flax import nnx
 
 from zoo.data.batch import Batch, check_fields
 from zoo.errors import ZooError
+from zoo.models.registry import is_zoo_model
 from zoo.sharding.variables import layout_of, path_of, values
-from zoo.training.gradients import Arrays, Sums, gradients, in_update_layout, measure
+from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, in_update_layout, measure
 
 Loss = Callable[[Any, Batch], tuple[Any, Any, dict[str, Any]]]
 
@@ -43,6 +44,7 @@ class Program:
 
     def __init__(self, model: nnx.Module, tx: optax.GradientTransformation, loss: Loss, microbatches: int) -> None:
         self.tx, self.loss, self.microbatches, self.layout = tx, loss, microbatches, layout_of(model)
+        self.accumulate = accumulate_per_replica if self._reduces_once(model) else accumulate
         view = nnx.clone(model)
         view.train()
         self.training = nnx.graphdef(view)
@@ -58,7 +60,8 @@ class Program:
         self, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
     ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
         forward = functools.partial(self._forward, self.training)
-        grads, sums, state = gradients(forward, self.layout, self.microbatches, params, state, batch)
+        grads, sums, state = self.accumulate(forward, self.layout, self.microbatches, params, state, batch)
+        grads = jax.tree.map(sums.mean, grads)
         shards = self._for_optax(params)
         updates, opt_state = self.tx.update(self._for_optax(grads), opt_state, shards)
         # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
@@ -69,6 +72,14 @@ class Program:
     def measure(self, params: Arrays, state: Arrays, batch: Batch) -> Sums:
         forward = functools.partial(self._forward, self.evaluation)
         return measure(forward, self.layout, self.microbatches, params, state, batch)
+
+    def _reduces_once(self, model: nnx.Module) -> bool:
+        """Whether gradients cross dp once a step rather than once a microbatch."""
+        replicas = self.layout.size("dp")
+        # With dp set apart and other axes left to it, XLA's partitioner aborts the process on some operations, such as
+        # take_along_axis over a split vocabulary. The zoo's own losses leave it none of those.
+        safe = replicas == self.layout.mesh.size or (self.loss is default_loss and is_zoo_model(model))
+        return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe
 
     def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
         arrays = {**params, **state}

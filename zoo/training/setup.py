@@ -92,7 +92,7 @@ def prepare(name: PathLike, options: TrainOptions, overrides: Mapping[str, Any])
         lr=recipe.lr * (FINE_TUNING_RATE if source.checkpoint else 1) if options.lr is None else options.lr,
         dtype=layout.dtype.name,
         preset=layout.preset,
-        tokenizer=tokenizer and tokenizer.name,
+        tokenizer=tokenizer.name if tokenizer else None,
         out=str(folder.path),
     )
     config = dataclasses.asdict(source.config)

@@ -88,7 +88,8 @@ class Trainer:
             raise ZooError("These batches never end. Evaluate on split='val', or on itertools.islice(batches, n).")
         if isinstance(batches, dict):
             raise ZooError("evaluate takes several batches. For one, pass [batch].")
-        totals, pending = None, None
+        totals: Sums | None = None
+        pending: Sums | None = None
         for batch in batches:  # sums are fetched one batch late, so that the devices stay busy
             ready, pending = pending, self._measure(*self._arrays(), self._place(batch, None))
             totals = _add(totals, ready)
