@@ -25,7 +25,7 @@ def simulate(devices: int) -> None:
 
 def hardware_name(devices: Sequence[Any]) -> str:
     """What preset rules are matched against, such as "gpu NVIDIA H100 80GB HBM3 x8"."""
-    return f"{devices[0].platform} {devices[0].device_kind} x{len(devices)}"
+    return " ".join(dict.fromkeys((devices[0].platform, devices[0].device_kind, f"x{len(devices)}")))
 
 
 def _by_process(device: Any) -> bool:

@@ -29,7 +29,7 @@ def sizes(model):
         ("fsdp=4,tp=2", 8, {"fsdp": 4, "tp": 2}),
         (" dp = -1, tp=2,zero=1", 8, {"dp": 4, "tp": 2}),
         (Preset(ici={"fsdp": 2, "dp": -1}), 8, {"dp": 4, "fsdp": 2}),
-        ([("tpu", "tp"), ("CPU .*x8", "fsdp"), (".*", "ddp")], 8, {"fsdp": 8}),
+        ([("tpu", "tp"), ("CPU x8", "fsdp"), (".*", "ddp")], 8, {"fsdp": 8}),
     ],
 )
 def test_a_preset_gives_gpt_small_this_mesh(preset, devices, expected):

@@ -66,7 +66,7 @@ def _forward(
     def total(value: jax.Array) -> jax.Array:
         return lax.psum(value, axes) if axes else value
 
-    def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, Any]:
         x, targets, weights = rows
         z = jnp.where(ids < vocab_size, _products(x, cast), -jnp.inf)
         top = lax.pmax(z.max(-1), axes) if axes else z.max(-1)
