@@ -4,14 +4,21 @@ from typing import TYPE_CHECKING
 
 from zoo import _lazy
 
-__all__ = ["Tokenizer", "global_to_host", "host_to_global", "text"]
+__all__ = ["Tokenizer", "global_to_host", "host_to_global", "images", "text"]
 
 if TYPE_CHECKING:
+    from zoo.data.labelled import images
     from zoo.data.placement import global_to_host, host_to_global
     from zoo.data.tokenizer import Tokenizer
     from zoo.data.windows import text
 else:
     __getattr__ = _lazy.attributes(
         __name__,
-        {"Tokenizer": "tokenizer", "global_to_host": "placement", "host_to_global": "placement", "text": "windows"},
+        {
+            "Tokenizer": "tokenizer",
+            "global_to_host": "placement",
+            "host_to_global": "placement",
+            "images": "labelled",
+            "text": "windows",
+        },
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from zoo.errors import ZooError
@@ -37,14 +38,40 @@ def check_ids(name: str, ids: Any, vocab_size: int | None, counted: Any = True) 
         )
 
 
-def check_vocabulary(batch: Batch, vocab_size: int | None) -> None:
-    """Refuse ids that the model does not have. A target of weight 0 may be anything."""
-    inputs, targets = batch.get("inputs"), batch.get("targets")
-    if isinstance(inputs, np.ndarray) and np.issubdtype(inputs.dtype, np.integer):
-        check_ids("inputs", inputs, vocab_size)
-        counted = np.asarray(batch.get("weights", 1)) != 0
-        if getattr(targets, "shape", None) == inputs.shape and counted.shape in ((), inputs.shape):
-            check_ids("targets", targets, vocab_size, counted)
+def check_length(seq_len: int, context: int) -> None:
+    if seq_len > context:
+        raise ZooError(
+            f"A sequence of {seq_len} tokens is longer than the model's context of {context}. "
+            f"Use shorter sequences, or build a new model with the config seq_len={seq_len}."
+        )
+
+
+def check_images(images: Any, size: int) -> Any:
+    images = images if isinstance(images, jax.Array) else np.asarray(images)
+    if images.shape[1:] != (size, size, 3) or not (
+        images.dtype == np.uint8 or jnp.issubdtype(images.dtype, np.floating)
+    ):
+        raise ZooError(
+            f"inputs must be uint8 or float images of shape [batch, {size}, {size}, 3]; "
+            f"found {images.dtype}{images.shape}. zoo.data.images resizes them."
+        )
+    return images
+
+
+def check_ranges(batch: Batch, lengths: Mapping[str, int]) -> None:
+    """Refuse token ids and labels that the model does not have. A target of weight 0 may be anything."""
+    inputs, targets = (np.asarray(batch.get(name, 0.0)) for name in ("inputs", "targets"))
+    if inputs.ndim == 2 and np.issubdtype(inputs.dtype, np.integer):
+        check_ids("inputs", inputs, lengths.get("vocab"))
+    counted = np.asarray(batch.get("weights", 1)) != 0
+    if not np.issubdtype(targets.dtype, np.integer) or counted.shape not in ((), targets.shape):
+        return
+    if "classes" not in lengths:
+        check_ids("targets", targets, lengths.get("vocab") if targets.shape == inputs.shape else None, counted)
+    elif (bad := ((targets < 0) | (targets >= lengths["classes"])) & counted).any():
+        raise ZooError(
+            f"The label {targets[bad][0]} is outside the model's {lengths['classes']} classes. Set classes=."
+        )
 
 
 def count_rows(batch: Any) -> int:

@@ -2,20 +2,22 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
-from zoo.data.batch import Batch, check_vocabulary
+from zoo.data.batch import Batch, check_ranges
 from zoo.data.placement import host_rows, host_to_global
 from zoo.data.tokenizer import Tokenizer
-from zoo.errors import ZooError, check_seed
+from zoo.errors import ZooError, check_seed, unknown
 from zoo.sharding.layout import Layout
 
 PREFETCH = 2
-Collate = Callable[[np.ndarray], Batch]  # record numbers -> their rows; -1 stands for a row of no weight
+SPLITS = ("train", "val", "all")
+# From record numbers, with -1 for a row of no weight, and each row's place in the whole stream, to those rows.
+Collate = Callable[[np.ndarray, list[int]], Batch]
 
 
 class Batches:
@@ -33,9 +35,14 @@ class Batches:
         batch_size: int,
         seed: int | None,
         identity: Mapping[str, Any],
+        *,
         tokenizer: Tokenizer | None = None,
+        classes: Sequence[str] | None = None,
+        threads: int = 0,
     ) -> None:
-        self.tokenizer, self.endless = tokenizer, seed is not None
+        self.tokenizer, self.classes, self.endless = tokenizer, classes, seed is not None
+        self._reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
+        self._place = functools.partial(host_to_global, layout=layout)
         rows = host_rows(layout, batch_size)
         self._identity = {**identity, "batch_size": int(batch_size), "seed": None if seed is None else int(seed)}
         order: grain.MapDataset[int] = grain.MapDataset.range(records)
@@ -43,7 +50,7 @@ class Batches:
             check_seed(seed)
             order = order.shuffle(int(seed)).repeat()
         steps = sys.maxsize // batch_size - 1 if self.endless else -(-records // batch_size)
-        load = functools.partial(_load, order, rows, batch_size, collate, layout, layout.vocab_size)
+        load = functools.partial(_load, order, rows, batch_size, collate, layout)
         self._dataset = grain.MapDataset.range(steps).map(load)
         self._step = 0
         self._iterator: grain.DatasetIterator[Batch] | None = None
@@ -57,8 +64,7 @@ class Batches:
         if self._step >= len(self._dataset):
             raise StopIteration
         if self._iterator is None:
-            # Reads from a memory map are too quick to gain from Grain's read threads.
-            rest = self._dataset[self._step :].to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+            rest = self._dataset[self._step :].to_iter_dataset(self._reading).map(self._place)
             self._iterator = iter(grain.experimental.ThreadPrefetchIterDataset(rest, prefetch_buffer_size=PREFETCH))
         try:
             batch = next(self._iterator)
@@ -94,16 +100,23 @@ class Batches:
         self._step = step
 
 
+def check_request(layout: Layout, batch_size: int, split: str) -> None:
+    if not isinstance(layout, Layout):
+        raise ZooError(f"The second argument must be zoo.layout_of(model); found a {type(layout).__name__}.")
+    layout.check_batch(batch_size)
+    if split not in SPLITS:
+        raise unknown("split", split, SPLITS)
+
+
 def _load(
     order: grain.MapDataset[int],
     rows: np.ndarray,
     batch_size: int,
     collate: Collate,
     layout: Layout,
-    vocab_size: int | None,
     step: int,
 ) -> Batch:
     places = (step * batch_size + rows).tolist()
-    batch = collate(np.array([order[place] if place < len(order) else -1 for place in places]))
-    check_vocabulary(batch, vocab_size)
-    return host_to_global(batch, layout)
+    batch = collate(np.array([order[place] if place < len(order) else -1 for place in places]), places)
+    check_ranges(batch, layout.lengths)
+    return batch

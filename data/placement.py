@@ -34,6 +34,11 @@ def host_to_global(tree: Any, layout: Layout) -> Any:
     return jax.tree.map(place, tree)
 
 
+def from_whole(batch: Any, layout: Layout) -> Any:
+    """Global arrays from a batch that every process holds in full."""
+    return host_to_global(jax.tree.map(lambda x: np.asarray(x)[host_rows(layout, len(x))], dict(batch)), layout)
+
+
 def global_to_host(tree: Any) -> Any:
     """Whole NumPy arrays from global ones, on every process. All processes must call it."""
 

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 
 from zoo.data.batch import Batch
-from zoo.data.batches import Batches
+from zoo.data.batches import Batches, check_request
 from zoo.data.corpus import Corpus
 from zoo.data.documents import Paths
 from zoo.data.tokenizer import Tokenizer
-from zoo.errors import ZooError, check_int, unknown
+from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
 from zoo.sharding.layout import Layout
 
@@ -32,12 +32,8 @@ def text(
     `split` is "val" (the last 10%, at most 2**21 tokens), "train" (all before that) or "all". With `repeat`, the
     default except for "val", the batches are shuffled and endless. Without it they cover each target once.
     """
-    if not isinstance(layout, Layout):
-        raise ZooError(f"The second argument must be zoo.layout_of(model); found a {type(layout).__name__}.")
+    check_request(layout, batch_size, split)
     check_int("seq_len", seq_len)
-    layout.check_batch(batch_size)
-    if split not in ("train", "val", "all"):
-        raise unknown("split", split, ("train", "val", "all"))
     corpus = Corpus.open(source, tokenizer)
     total = len(corpus)
     boundary = max(total * 9 // 10, total - MOST_HELD_OUT)
@@ -52,10 +48,10 @@ def text(
     windows = (len(corpus) - 1) // seq_len if repeat else -(-(len(corpus) - 1) // seq_len)
     collate = functools.partial(_collate, corpus, seq_len, not repeat)
     identity = {"corpus": corpus.fingerprint(), "seq_len": int(seq_len)}
-    return Batches(windows, collate, layout, batch_size, seed if repeat else None, identity, corpus.tokenizer)
+    return Batches(windows, collate, layout, batch_size, seed if repeat else None, identity, tokenizer=corpus.tokenizer)
 
 
-def _collate(corpus: Corpus, seq_len: int, weighted: bool, windows: np.ndarray) -> Batch:
+def _collate(corpus: Corpus, seq_len: int, weighted: bool, windows: np.ndarray, places: list[int]) -> Batch:
     """Neighbouring windows share one token, so every token but the first is a target exactly once."""
     tokens, lengths = np.zeros((len(windows), seq_len + 1), np.int32), np.zeros((len(windows), 1), np.int32)
     for row, window in enumerate(windows.tolist()):

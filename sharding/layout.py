@@ -57,10 +57,16 @@ class Layout:
     zero: int
     dtype: np.dtype  # the compute type
     params: Mapping[str, Placement] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    lengths: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False, repr=False)  # by logical axis
 
     @property
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The mesh axes that have more than one device."""
+        return {axis: size for axis, size in self.mesh.shape.items() if size > 1}
 
     @property
     def batch_axes(self) -> Axes:
@@ -74,7 +80,7 @@ class Layout:
     @property
     def splits_parameters(self) -> bool:
         """Whether layers must gather their weights from other replicas."""
-        return self.size("fsdp", *["dp"] * (self.zero == 3)) > 1
+        return self.size("fsdp", *["dp", "ep"] * (self.zero == 3)) > 1
 
     @property
     def batch_sharding(self) -> NamedSharding:
@@ -84,12 +90,6 @@ class Layout:
     def parameters(self) -> int:
         """The model's parameter count, without padding."""
         return sum(math.prod(placement.unpadded) for placement in self.params.values())
-
-    @property
-    def vocab_size(self) -> int | None:
-        """The number of token ids that the model knows, if it has a `vocab` axis."""
-        sizes = [p.unpadded[p.axes.index("vocab")] for p in self.params.values() if "vocab" in p.axes]
-        return max(sizes, default=None)
 
     def size(self, *axes: str) -> int:
         return math.prod(self.mesh.shape.get(axis, 1) for axis in axes)
@@ -113,11 +113,10 @@ class Layout:
         dcn = granules_along(self.mesh)
         sizes = [
             f"{axis}={size}" + (f" ({dcn[axis]} over DCN)" if dcn[axis] > 1 else "")
-            for axis, size in self.mesh.shape.items()
-            if size > 1
+            for axis, size in self.sizes.items()
         ]
         devices = f"{self.mesh.size} x {self.mesh.devices.flat[0].device_kind}"
-        zero = f", ZeRO stage {self.zero}" if self.zero and self.size("dp") > 1 else ""
+        zero = f", ZeRO stage {self.zero}" if self.zero and self.size("dp", "ep") > 1 else ""
         return f"{self.preset} on {devices}: {' x '.join(sizes) or 'nothing to split'}{zero}"
 
 

@@ -11,17 +11,23 @@ from zoo.errors import ZooError, check_int, unknown
 AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # slowest link first
 BATCH_AXES = ("dp", "fsdp", "ep")
 DCN_AXES = ("pp", "dp", "fsdp")
-RESERVED_AXES = ("pp", "ep", "cp")  # in every mesh, but no layer splits its work over them
+COMPUTE_AXES = ("tp", "ep")
+RESERVED_AXES = ("pp", "cp")  # in every mesh, but no layer splits its work over them
 
-# A logical axis on "tp" is computed in pieces. One on "fsdp" is where a parameter is preferably cut for storage.
+# A logical axis on "tp" or "ep" is computed in pieces. One on "fsdp" is where a parameter is preferably cut for storage.
 RULES: Mapping[str, str | None] = {
     "vocab": "tp",
     "heads": "tp",
     "kv_heads": "tp",
     "mlp": "tp",
+    "expert": "ep",
     "embed": "fsdp",
     "head_dim": None,
     "positions": None,
+    "routes": None,
+    "patches": None,
+    "pixels": None,
+    "classes": None,
     "layers": None,
 }
 
@@ -31,7 +37,7 @@ class Preset:
     """Explicit mesh shapes inside a granule (`ici`) and across granules (`dcn`). One size in each may be -1.
 
     `zero` says what is also split over `dp`: 1 the optimizer state, 2 the gradients too, 3 the parameters too.
-    `rules` maps logical axes to "tp", "fsdp" or None, on top of the default rules.
+    `rules` maps logical axes to "tp", "ep", "fsdp" or None, on top of the default rules.
     """
 
     ici: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"dp": -1})
@@ -49,21 +55,22 @@ class Preset:
         if self.zero not in (0, 1, 2, 3):
             raise ZooError(f"zero must be 0, 1, 2 or 3, not {self.zero!r}.")
         for logical, target in self.rules.items():
-            if target not in ("tp", "fsdp", None):
-                raise ZooError(f"The rule for {logical!r} must be 'tp', 'fsdp' or None, not {target!r}.")
+            if target not in (*COMPUTE_AXES, "fsdp", None):
+                raise ZooError(f"The rule for {logical!r} must be 'tp', 'ep', 'fsdp' or None, not {target!r}.")
         if self.rules.get("layers"):
             raise ZooError("The axis 'layers' cannot be split: layers run one after another.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """A preset that adapts: `tp` is the largest size up to `max_tp` that fits, and `inside` takes the rest."""
+    """A preset that adapts: `split` gets the largest size up to `most` that fits, and `inside` takes the rest."""
 
     summary: str
     inside: str
     across: str
     zero: int = 0
-    max_tp: float = 1
+    split: str = "tp"
+    most: float = 1
 
 
 PRESETS: Mapping[str, Named] = {
@@ -72,14 +79,28 @@ PRESETS: Mapping[str, Named] = {
     "zero2": Named("optimizer state and gradients are split", "dp", "dp", zero=2),
     "fsdp": Named("optimizer state, gradients and parameters are split", "fsdp", "fsdp"),
     "hsdp": Named("fsdp on fast links, copies across the network", "fsdp", "dp"),
-    "tp": Named("tensor parallel as far as the model allows, the rest dp", "dp", "dp", max_tp=math.inf),
-    "hybrid": Named("fsdp x tp=2 on fast links, copies across the network", "fsdp", "dp", max_tp=2),
+    "tp": Named("tensor parallel as far as the model allows, the rest dp", "dp", "dp", most=math.inf),
+    "hybrid": Named("fsdp x tp=2 on fast links, copies across the network", "fsdp", "dp", most=2),
+    "ep": Named("experts are split as far as the model allows, the rest dp", "dp", "dp", split="ep", most=math.inf),
 }
 
 
 def list_presets() -> list[str]:
     """The names of the presets."""
     return list(PRESETS)
+
+
+def chosen(presets: Any) -> list[Any]:
+    """The presets that a report covers: those asked for, or every named one. A misspelt name stops it at once."""
+    presets = [presets] if isinstance(presets, str | Preset) else list(presets or PRESETS)
+    for preset in presets:
+        if isinstance(preset, str) and "=" not in preset and preset not in PRESETS:
+            raise unknown("preset", preset, PRESETS)
+    return presets
+
+
+def label(preset: Any) -> str:
+    return getattr(preset, "name", str(preset))
 
 
 def check_sizes(sizes: Mapping[str, int]) -> None:
@@ -91,7 +112,7 @@ def check_sizes(sizes: Mapping[str, int]) -> None:
         if size != -1:
             check_int(f"The size of {axis}", size)
         if axis in RESERVED_AXES and size != 1:
-            raise ZooError(f"{axis}={size} is not supported: no layer splits its work over {axis}. Use dp, fsdp or tp.")
+            raise ZooError(f"{axis}={size} is not supported: no layer splits its work over {axis}. Use another axis.")
     if list(sizes.values()).count(-1) > 1:
         raise ZooError(f"At most one size may be -1, but {spell(sizes)} has more.")
 
@@ -133,8 +154,8 @@ def from_sizes(text: str, granules: int, per_granule: int) -> Preset:
         left //= dcn[axis]
     if left > 1:
         raise ZooError(
-            f"{text!r} would take tp across the slow network: there are {granules} granules of {per_granule} devices. "
-            f"Use a tp that divides {per_granule}."
+            f"{text!r} would take tp or ep across the slow network: there are {granules} granules of {per_granule} devices. "
+            f"Use an ep x tp that divides {per_granule}."
         )
     return Preset(ici, dcn, zero, name=text)
 

@@ -13,7 +13,7 @@ from zoo.errors import ZooError, unknown
 from zoo.sharding import presets
 from zoo.sharding.layout import Axes, Layout, Placement, Tensor, divisors, to_spec
 from zoo.sharding.mesh import adopt_mesh, build_mesh, count_granules, hardware_name
-from zoo.sharding.presets import PRESETS, RULES, Preset
+from zoo.sharding.presets import COMPUTE_AXES, PRESETS, RULES, Preset
 
 PresetLike = str | Preset | Mesh | Sequence[tuple[str, Any]]
 Rules = Mapping[str, str | None]
@@ -26,8 +26,10 @@ def resolve(
     devices: Sequence[Any] | None = None,
     dtype: Any = None,
     selector: str | None = None,
+    rules: Rules | None = None,
 ) -> Layout:
     pool = _check_devices(devices)
+    rules = {**RULES, **Preset(rules=rules or {}).rules}
     while isinstance(preset, list | tuple):
         preset = presets.select(preset, hardware_name(pool) if selector is None else selector)
     if isinstance(preset, Mesh):
@@ -39,15 +41,19 @@ def resolve(
     else:
         granules = count_granules(pool)
         per_granule = len(pool) // granules
-        preset = _explicit(preset, tensors, granules, per_granule)
+        preset = _explicit(preset, tensors, rules, granules, per_granule)
         ici = presets.fill(preset.ici, per_granule, "devices in a granule")
         mesh = build_mesh(ici, presets.fill(preset.dcn, granules, "granules"), pool)
-    rules = {**RULES, **preset.rules}
+    rules = {**rules, **preset.rules}
     for path, tensor in tensors.items():
         _check_axes(path, tensor, rules)
-    _check_tp(mesh.shape.get("tp", 1), tensors, rules, per_granule)
+    for axis in COMPUTE_AXES:
+        _check_split(axis, mesh.shape.get(axis, 1), tensors, rules, per_granule)
     params = {path: _place(tensor, rules, mesh.shape, preset.zero) for path, tensor in tensors.items()}
-    return Layout(preset.name, mesh, preset.zero, _compute_type(dtype, mesh.devices.flat[0].platform), params)
+    lengths: dict[str, int] = {}
+    for tensor in tensors.values():
+        lengths |= {a: max(n, lengths.get(a, 0)) for a, n in zip(tensor.axes, tensor.unpadded, strict=True) if a}
+    return Layout(preset.name, mesh, preset.zero, _compute_type(dtype, mesh.devices.flat[0].platform), params, lengths)
 
 
 def _check_devices(devices: Sequence[Any] | None) -> list[Any]:
@@ -71,7 +77,7 @@ def _compute_type(dtype: Any, platform: str) -> np.dtype:
     return jnp.dtype(name)
 
 
-def _explicit(preset: Any, tensors: Mapping[str, Tensor], granules: int, per_granule: int) -> Preset:
+def _explicit(preset: Any, tensors: Mapping[str, Tensor], rules: Rules, granules: int, per_granule: int) -> Preset:
     if isinstance(preset, Preset):
         return preset
     if not isinstance(preset, str):
@@ -81,18 +87,24 @@ def _explicit(preset: Any, tensors: Mapping[str, Tensor], granules: int, per_gra
     if preset not in PRESETS:
         raise unknown("preset", preset, PRESETS, "Sizes work too, like 'fsdp=4,tp=2'.")
     named = PRESETS[preset]
-    tp = max(size for size in _tp_sizes(tensors, RULES, per_granule) if size <= named.max_tp)
-    return Preset({named.inside: -1, "tp": tp}, {named.across: -1}, named.zero, name=preset)
+    size = max(size for size in _sizes(named.split, tensors, rules, per_granule) if size <= named.most)
+    return Preset({named.inside: -1, named.split: size}, {named.across: -1}, named.zero, name=preset)
 
 
-def _tp_lengths(tensor: Tensor, rules: Rules) -> list[int]:
-    return [length for length, axis in zip(tensor.shape, tensor.axes, strict=True) if rules.get(axis or "") == "tp"]
+def _sent_to(mesh_axis: str, tensor: Tensor, rules: Rules) -> list[tuple[str, int]]:
+    pairs = zip(tensor.axes, tensor.shape, strict=False)
+    return [(axis, length) for axis, length in pairs if axis and rules.get(axis) == mesh_axis]
 
 
-def _tp_sizes(tensors: Mapping[str, Tensor], rules: Rules, per_granule: int) -> Sequence[int]:
-    """The sizes of tp that the model and the devices allow. With nothing to split, tp would only repeat work."""
-    lengths = [length for tensor in tensors.values() for length in _tp_lengths(tensor, rules)]
-    return divisors(math.gcd(per_granule, *lengths)) if lengths else [1]
+def _fits(size: int, axis: str, length: int) -> bool:
+    """Several devices may share one key-value head. Its weights then stay whole."""
+    return length % size == 0 or (axis == "kv_heads" and size % length == 0)
+
+
+def _sizes(mesh_axis: str, tensors: Mapping[str, Tensor], rules: Rules, per_granule: int) -> list[int]:
+    """The sizes that the model and the devices allow. With nothing to split, the axis would only repeat work."""
+    split = [pair for tensor in tensors.values() for pair in _sent_to(mesh_axis, tensor, rules)]
+    return [size for size in divisors(per_granule if split else 1) if all(_fits(size, *pair) for pair in split)]
 
 
 def _check_axes(path: str, tensor: Tensor, rules: Rules) -> None:
@@ -100,26 +112,30 @@ def _check_axes(path: str, tensor: Tensor, rules: Rules) -> None:
         raise ZooError(f"{path} has shape {tensor.shape} but the logical axes {tensor.axes}. Name one per dimension.")
     for axis in tensor.axes:
         if axis is not None and axis not in rules:
-            raise unknown(f"logical axis of {path}:", axis, rules, "Preset(rules=...) adds new ones.")
-    if len(_tp_lengths(tensor, rules)) > 1:
-        raise ZooError(f"Two logical axes of {path}, {tensor.axes}, collide on tp. Only one can be split over it.")
+            raise unknown(f"logical axis of {path}:", axis, rules, "Add others with rules={name: 'tp' or None}.")
+    for mesh_axis in COMPUTE_AXES:
+        if len(_sent_to(mesh_axis, tensor, rules)) > 1:
+            raise ZooError(f"Two logical axes of {path}, {tensor.axes}, collide on {mesh_axis}. Only one can be split.")
 
 
-def _check_tp(tp: int, tensors: Mapping[str, Tensor], rules: Rules, per_granule: int) -> None:
+def _check_split(mesh_axis: str, size: int, tensors: Mapping[str, Tensor], rules: Rules, per_granule: int) -> None:
     for path, tensor in tensors.items():
-        for length in _tp_lengths(tensor, rules):
-            if length % tp:
-                spec = tuple("tp" if rules.get(axis or "") == "tp" else None for axis in tensor.axes)
+        for axis, length in _sent_to(mesh_axis, tensor, rules):
+            if not _fits(size, axis, length):
+                spec = tuple(mesh_axis if name == axis else None for name in tensor.axes)
+                working = ", ".join(map(str, _sizes(mesh_axis, tensors, rules, per_granule)))
                 raise ZooError(
-                    f"tp={tp} does not divide the {length} {tensor.axes[spec.index('tp')]} of {path} "
-                    f"(shape {tensor.shape}, spec {spec}). Sizes of tp that work on these devices: "
-                    f"{', '.join(map(str, _tp_sizes(tensors, rules, per_granule)))}. The preset 'tp' takes the largest."
+                    f"{mesh_axis}={size} does not divide the axis {axis!r} of {path} (shape {tensor.shape}, spec {spec})."
+                    f" Sizes that work on these devices: {working}. The preset {mesh_axis!r} takes the largest."
                 )
 
 
 def _place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) -> Placement:
-    targets = [rules.get(axis or "") for axis in tensor.axes]
-    cuts: list[Axes] = [("tp",) if target == "tp" and sizes.get("tp", 1) > 1 else () for target in targets]
+    targets = [rules.get(axis or "") or "" for axis in tensor.axes]
+    cuts: list[Axes] = [
+        (target,) if target in COMPUTE_AXES and sizes.get(target, 1) > 1 and length % sizes[target] == 0 else ()
+        for target, length in zip(targets, tensor.shape, strict=True)
+    ]
     # Never across layers: each layer is gathered, and its gradient scattered, on its own.
     dims = sorted(
         (dim for dim, axis in enumerate(tensor.axes) if axis != "layers"),
@@ -128,7 +144,7 @@ def _place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) ->
     replicated = []
 
     def cut(axis: str) -> None:
-        if sizes.get(axis, 1) == 1:
+        if sizes.get(axis, 1) == 1 or any(axis in taken for taken in cuts):
             return
         for dim in dims:
             if tensor.shape[dim] % math.prod(sizes[a] for a in (*cuts[dim], axis)) == 0:
@@ -140,6 +156,7 @@ def _place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) ->
     cut("fsdp")
     storage = to_spec(cuts)
     if zero:
+        cut("ep")
         cut("dp")
     update = to_spec(cuts)
     storage = update if zero == 3 else storage

@@ -1,7 +1,8 @@
 """Layouts on NNX variables. Each parameter carries its own, so no mesh context or other global state is needed."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,18 +15,37 @@ from zoo.sharding.resolve import PresetLike, resolve
 M = TypeVar("M", bound=nnx.Module)
 
 
-def variables(model: nnx.Module, *filters: Any) -> dict[str, nnx.Variable]:
+@dataclasses.dataclass(frozen=True)
+class _Bare:
+    """An array that a module holds outside any variable, made to look like one."""
+
+    model: nnx.Module
+    keys: tuple[Any, ...]
+
+    def get_raw_value(self) -> Any:
+        return functools.reduce(_child, self.keys, self.model)
+
+    def set_raw_value(self, array: Any) -> None:
+        nnx.update(self.model, nnx.from_flat_state({self.keys: array}))
+
+
+def _child(node: Any, key: Any) -> Any:
+    return node[key] if isinstance(node, Mapping | Sequence) else getattr(node, str(key))
+
+
+def variables(model: Any, *filters: Any) -> dict[str, Any]:
     """The model's own variables, not copies, by paths like "blocks/mlp/up/kernel"."""
-    flat = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Variable, *filters)))
-    return {"/".join(map(str, path)): variable for path, variable in flat}
+    flat = nnx.to_flat_state(nnx.state(model, nnx.All(*filters)))
+    return {"/".join(map(str, keys)): v if isinstance(v, nnx.Variable) else _Bare(model, keys) for keys, v in flat}
 
 
 def path_of(keys: tuple[Any, ...]) -> str:
     """A JAX key path, spelt like a variable's."""
-    return jax.tree_util.keystr(keys, simple=True, separator="/")
+    inside_variable = keys[-1:] == (jax.tree_util.GetAttrKey("value"),)
+    return jax.tree_util.keystr(keys[:-1] if inside_variable else keys, simple=True, separator="/")
 
 
-def values(model: nnx.Module, *filters: Any) -> dict[str, Any]:
+def values(model: Any, *filters: Any) -> dict[str, Any]:
     return {path: variable.get_raw_value() for path, variable in variables(model, *filters).items()}
 
 
@@ -37,7 +57,8 @@ def assign(model: nnx.Module, arrays: dict[str, Any]) -> None:
 
 def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any) -> M:
     """The model with checked layouts, and shapes with shardings where its arrays will be."""
-    model = nnx.eval_shape(lambda: _build(factory))
+    graph, state = jax.eval_shape(lambda: nnx.split(_build(factory)))
+    model: M = nnx.merge(graph, state)
     params = variables(model, nnx.Param)
     if not params:
         raise ZooError(f"{type(model).__name__} has no nnx.Param, so there is nothing to place.")

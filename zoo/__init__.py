@@ -16,24 +16,29 @@ __all__ = [
     "list_presets",
     "load",
     "optimizer",
+    "predict",
+    "register",
     "save",
     "shard",
     "sharding",
     "simulate",
     "train",
+    "verify",
 ]
 
 if TYPE_CHECKING:
     from zoo import data, layers, sharding
     from zoo.benchmark import bench
     from zoo.loading import load, save, shard
-    from zoo.models.registry import list_models
+    from zoo.models.registry import list_models, register
+    from zoo.prediction import predict
     from zoo.sharding.mesh import simulate
     from zoo.sharding.presets import list_presets
     from zoo.sharding.variables import layout_of
     from zoo.training.loop import train
     from zoo.training.optimizers import optimizer
     from zoo.training.trainer import Trainer
+    from zoo.verification import verify
 else:
     __getattr__ = _lazy.attributes(
         __name__,
@@ -47,11 +52,14 @@ else:
             "list_presets": "sharding.presets",
             "load": "loading",
             "optimizer": "training.optimizers",
+            "predict": "prediction",
+            "register": "models.registry",
             "save": "loading",
             "shard": "loading",
             "sharding": "",
             "simulate": "sharding.mesh",
             "train": "training.loop",
+            "verify": "verification",
         },
     )
 

@@ -1,6 +1,5 @@
 """`zoo.bench`: the real training step, timed under each preset."""
 
-import dataclasses
 import gc
 import importlib.util
 import math
@@ -11,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from zoo.checkpoint import weight_shapes
 from zoo.chips import peak_flops
 from zoo.compilation import no_compilation_cache
-from zoo.data.placement import host_rows, host_to_global
-from zoo.errors import ZooError, unknown
-from zoo.files import PathLike
-from zoo.loading import Source, materialize
+from zoo.data.batch import Batch, count_rows
+from zoo.data.placement import from_whole
+from zoo.errors import ZooError
+from zoo.models.registry import is_zoo_model
 from zoo.options import BenchOptions
-from zoo.sharding.layout import Layout, bytes_per_device
+from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.mesh import hardware_name
-from zoo.sharding.presets import PRESETS
-from zoo.sharding.variables import abstract_model, layout_of, values
+from zoo.sharding.presets import chosen, label
+from zoo.sharding.variables import layout_of, values
+from zoo.sources import Source, SourceLike
 from zoo.training.optimizers import optimizer
 from zoo.training.trainer import Trainer
 
@@ -35,7 +33,7 @@ FIGURES = ("tokens_per_s", "spread", "mfu", "compile_s", "state_bytes", "temp_by
 
 
 def bench(
-    source: PathLike,
+    source: SourceLike,
     *,
     set: Mapping[str, Any] | None = None,
     on_row: Callable[[Row], None] | None = None,
@@ -45,35 +43,37 @@ def bench(
 
     `options` are the flags of `zoo bench`, with underscores. `on_row` is called as each row is finished.
     """
-    asked, found = BenchOptions.of(options), Source.find(source, set or {})
-    presets = [asked.presets] if isinstance(asked.presets, str) else asked.presets or list(PRESETS)
-    for preset in presets:
-        if isinstance(preset, str) and "=" not in preset and preset not in PRESETS:
-            raise unknown("preset", preset, PRESETS)
+    asked = BenchOptions.of(options)
+    found, presets = Source.find(source, set or {}, asked.checkpoint), chosen(asked.presets)
     if asked.plot:
         _check_plot(Path(asked.plot))
+    inputs = found.inputs(asked.seq_len)
     batch_size = asked.batch_size or found.recipe.batch_for(jax.device_count() * asked.microbatches)
-    asked = dataclasses.replace(asked, batch_size=batch_size, seq_len=asked.seq_len or found.config.seq_len)
-    found.config.check_length(asked.seq_len)
-    plain = abstract_model(found.factory(), "ddp", dtype=asked.dtype)
-    if found.checkpoint:
-        found.checkpoint.check("weights", weight_shapes(plain))
-    peak, peak_source = peak_flops(layout_of(plain))
+    plain = layout_of(found.abstract("ddp", dtype=asked.dtype))
+    tokens = inputs.seq_len or getattr(found.config, "patches", 1)  # in one example
+    ours = hasattr(found.config, "flops_per_example")
+    flops = found.config.flops_per_example(inputs.seq_len) / tokens if ours else 6 * plain.parameters
+    peak, peak_source = peak_flops(plain)
     shared = {
         "hardware": hardware_name(jax.devices()),
-        "dtype": layout_of(plain).dtype.name,
-        **{name: getattr(asked, name) for name in ("batch_size", "seq_len", "microbatches")},
-        "flops_per_token": found.config.flops_per_token(asked.seq_len),
+        "dtype": plain.dtype.name,
+        "batch_size": batch_size,
+        "seq_len": tokens,
+        "microbatches": asked.microbatches,
+        "flops_per_token": flops,
+        "flops_rule": "no masked half of attention, no recomputation" if ours else "a rough 6 x parameters",
         "peak_flops": peak,
         "peak_source": peak_source,
     }
-    rows = []
+    rows, batch = [], inputs.random_batch(batch_size)
     for preset in presets:
-        row = {"preset": getattr(preset, "name", str(preset)), **dict.fromkeys((*FIGURES, "reason")), **shared}
+        row = {"preset": label(preset), **dict.fromkeys((*FIGURES, "reason")), **shared}
         try:
             with no_compilation_cache():
-                row.update(_time(found, preset, asked))
-            row["mfu"] = row["tokens_per_s"] * row["flops_per_token"] / peak
+                row.update(_time(found, preset, asked, batch, tokens))
+            row["mfu"] = row["tokens_per_s"] * flops / peak
+            if inputs.image_size:
+                row["images_per_s"] = row["tokens_per_s"] / tokens
         except (ZooError, jax.errors.JaxRuntimeError) as error:
             row["reason"] = str(error).splitlines()[0]
         gc.collect()  # the next preset needs the memory
@@ -81,18 +81,17 @@ def bench(
         if on_row:
             on_row(row)
     if asked.plot and jax.process_index() == 0:
-        _plot(rows, f"{source} on {shared['hardware']}, batch {batch_size} x {asked.seq_len}", Path(asked.plot))
+        _plot(rows, f"{found.name} on {shared['hardware']}, batch {batch_size} x {tokens}", Path(asked.plot))
     return rows
 
 
-def _time(source: Source, preset: Any, options: Any) -> Row:
-    model = abstract_model(source.factory(), preset, dtype=options.dtype)
+def _time(source: Source, preset: Any, options: BenchOptions, whole: Batch, tokens: int) -> Row:
+    model, batch_size = source.abstract(preset, dtype=options.dtype), count_rows(whole)
     layout = layout_of(model)
-    layout.check_batch(options.batch_size, options.microbatches)
-    details = model.describe(options.seq_len)
-    materialize(model, source.factory(), source.checkpoint)
-    trainer = Trainer(model, optimizer(model), microbatches=options.microbatches)
-    batch = _random_batch(layout, options.batch_size, options.seq_len, source.config.vocab_size)
+    layout.check_batch(batch_size, options.microbatches)
+    details = model.describe(tokens) if is_zoo_model(model) else {}
+    trainer = Trainer(source.fill(model), optimizer(model), microbatches=options.microbatches, loss=source.loss)
+    batch = from_whole(whole, layout)
     jax.clear_caches()  # on few devices, several presets are one program
     start = time.perf_counter()
     memory = trainer.lower(batch).compile().memory_analysis()
@@ -109,22 +108,16 @@ def _time(source: Source, preset: Any, options: Any) -> Row:
     warm = seconds(2)
     # Every process must take the same number of steps, so several cannot go by their clocks.
     steps = options.steps or (math.ceil(ROUND_S / warm) if jax.process_count() == 1 else 5)
-    rates = [options.batch_size * options.seq_len / seconds(steps) for _ in range(options.rounds)]
+    rates = [batch_size * tokens / seconds(steps) for _ in range(options.rounds)]
     return {
         "tokens_per_s": statistics.median(rates),
         "spread": (max(rates) - min(rates)) / statistics.median(rates),
         "compile_s": compile_s,
         "state_bytes": bytes_per_device((values(model), trainer.opt_state)),
         "temp_bytes": memory and memory.temp_size_in_bytes,
-        "mesh": {axis: size for axis, size in layout.mesh.shape.items() if size > 1},
+        "mesh": layout.sizes,
         **details,
     }
-
-
-def _random_batch(layout: Layout, batch_size: int, seq_len: int, vocab_size: int) -> Any:
-    tokens = np.random.default_rng(0).integers(vocab_size, size=(batch_size, seq_len + 1), dtype=np.int32)
-    mine = tokens[host_rows(layout, batch_size)]
-    return host_to_global({"inputs": mine[:, :-1], "targets": mine[:, 1:]}, layout)
 
 
 def _check_plot(path: Path) -> None:

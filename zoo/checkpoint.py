@@ -1,9 +1,10 @@
 """The checkpoint format, on top of Orbax. docs/checkpoints.md describes it."""
 
+import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +15,14 @@ from flax import nnx, traverse_util
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.files import PathLike
-from zoo.models.registry import FAMILIES, is_zoo_model
+from zoo.models.registry import describe_model
 from zoo.sharding.variables import layout_of, values
 
 FORMAT = 1
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 
 Arrays = Mapping[str, Any]  # by path
+Shapes = Mapping[str, Sequence[int]]
 WEIGHTS = nnx.Not(nnx.RngState)
 
 
@@ -65,15 +67,13 @@ class Writer:
         self.wait()
         groups = {name: arrays for name, arrays in (training or {}).items() if arrays}
         shapes = {name: {path: x.shape for path, x in arrays.items()} for name, arrays in groups.items()}
-        config: Any = getattr(model, "config", None)
-        ours = is_zoo_model(model)
         meta = {
             "format": FORMAT,
-            "model": {"family": config.family, "config": dataclasses.asdict(config)} if ours else None,
+            "model": describe_model(model),
             "shapes": {"weights": weight_shapes(model), **shapes},
             **facts,
         }
-        items: dict[str, Any] = {"meta": ocp.args.JsonSave(json.loads(json.dumps(meta, default=int)))}
+        items: dict[str, Any] = {"meta": ocp.args.JsonSave(json.loads(json.dumps(meta, default=_plain)))}
         if tokenizer:
             items["tokenizer"] = ocp.args.JsonSave(dataclasses.asdict(tokenizer))
         for name, arrays in {"weights": values(model, WEIGHTS), **groups}.items():
@@ -118,49 +118,77 @@ class Checkpoint:
             )
         return cls(path, meta)
 
-    def config(self) -> Any:
-        model = self.meta.get("model")
-        if not model:
-            raise ZooError(f"{self.path} holds a model from outside the zoo. Use zoo.shard(factory, checkpoint=...).")
-        try:
-            return FAMILIES[model["family"]](**model["config"])
-        except (KeyError, TypeError) as error:
-            raise ZooError(f"{self.path} has a model config that this release cannot build: {error}.") from None
+    @staticmethod
+    def is_at(source: PathLike) -> bool:
+        path = absolute(source)
+        return (path / "meta").is_dir() or any((step_path(path, step) / "meta").is_dir() for step in saved_steps(path))
+
+    def classes(self) -> tuple[str, ...] | None:
+        return tuple(self.meta.get("classes") or ()) or None
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self.path / "tokenizer"
         return Tokenizer(**_read_json(folder)) if folder.exists() else None
 
-    def check(self, group: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuse a tensor that is missing, left over or of another shape."""
-        saved = {path: tuple(shape) for path, shape in self.meta["shapes"].get(group, {}).items()}
-        wrong = [
-            f"{path}: {saved.get(path, 'absent')} in the checkpoint, {shapes.get(path, 'absent')} here"
-            for path in sorted({*saved, *shapes})
-            if saved.get(path) != shapes.get(path)
-        ]
-        if wrong:
-            listed = "".join(f"\n  {line}" for line in wrong[:4]) + (
-                f"\n  and {len(wrong) - 4} more" * (len(wrong) > 4)
-            )
-            remedy = "Keep the config that it was saved with."
-            if group != "weights":
-                remedy = "To resume, use the same optimizer and dropout; to start from its weights alone, use zoo.load."
-            raise ZooError(f"The checkpoint {self.path} does not fit ({group}):{listed}\n{remedy}")
+    def check(self, group: str, shapes: Shapes) -> None:
+        check_shapes(self.path, group, self.meta["shapes"].get(group, {}), shapes)
+
+    def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
+        """Those in `fresh` will not be read, so they may differ."""
+        shapes = weight_shapes(model)
+        saved = {**self.meta["shapes"].get("weights", {}), **{path: shapes[path] for path in fresh}}
+        check_shapes(self.path, "weights", saved, shapes)
+
+    def read_weights(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
+        return self.read("weights", like)
 
     def read(self, group: str, like: Arrays) -> dict[str, jax.Array]:
         """The arrays of one group, each read straight into the sharding of its counterpart in `like`."""
-        if not like:
-            return {}
-        target = {path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for path, x in like.items()}
-        try:
-            with ocp.StandardCheckpointer() as orbax:
-                tree = orbax.restore(self.path / group, traverse_util.unflatten_dict(target, sep="/"))
-        except jax.errors.JaxRuntimeError:
-            raise
-        except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
-            raise ZooError(f"Could not read {self.path / group}; it may be damaged. Orbax says: {error}") from error
-        return traverse_util.flatten_dict(tree, sep="/")
+        return read_tree(self.path / group, {tuple(path.split("/")): x for path, x in like.items()}) if like else {}
+
+
+def read_tree(path: epath.Path, like: Mapping[tuple[str, ...], Any]) -> dict[str, jax.Array]:
+    """Some leaves of an Orbax tree, by path. Each device reads only its shards."""
+    leaves = {keys: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for keys, x in like.items()}
+    tree = traverse_util.unflatten_dict(leaves)
+    how = ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree), partial_restore=True)
+    with reading(path), ocp.PyTreeCheckpointer() as orbax:
+        arrays = traverse_util.flatten_dict(orbax.restore(path, args=how), sep="/")
+    if missing := [name for name, x in arrays.items() if not isinstance(x, jax.Array)]:
+        raise ZooError(f"{path} lacks {missing[0]}; it may be damaged.")
+    return arrays
+
+
+@contextlib.contextmanager
+def reading(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError:
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
+        raise ZooError(f"Could not read {path}; it may be damaged. Orbax says: {error}") from error
+
+
+def check_shapes(where: epath.Path, group: str, saved: Shapes, shapes: Shapes) -> None:
+    """Refuse a tensor that is missing, left over or of another shape."""
+    there, here = ({path: tuple(shape) for path, shape in side.items()} for side in (saved, shapes))
+    wrong = [
+        f"\n  {path}: {there.get(path, 'absent')} in the checkpoint, {here.get(path, 'absent')} here"
+        for path in sorted({*there, *here})
+        if there.get(path) != here.get(path)
+    ]
+    if wrong:
+        listed = "".join(wrong[:4]) + (f"\n  and {len(wrong) - 4} more" if len(wrong) > 4 else "")
+        remedy = "Keep the model and config that it was saved with."
+        if group != "weights":
+            remedy = "To resume, use the same optimizer and dropout; to start from its weights alone, use zoo.load."
+        raise ZooError(f"The checkpoint {where} does not fit ({group}):{listed}\n{remedy}")
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise ZooError(f"A checkpoint cannot record {value!r}. Config values must be numbers, strings, lists or dicts.")
 
 
 def _read_json(item: epath.Path) -> dict[str, Any]:

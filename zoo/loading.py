@@ -1,48 +1,20 @@
 """From a name, a checkpoint or a factory to a sharded model, and back to disk."""
 
-import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 
-from zoo.checkpoint import WEIGHTS, Checkpoint, Writer, absolute, weight_shapes
-from zoo.errors import ZooError, check_seed, unknown
+from zoo.checkpoint import Writer, absolute
+from zoo.errors import ZooError
 from zoo.files import PathLike
-from zoo.models.registry import MODELS, Recipe, nearest_recipe
 from zoo.sharding.resolve import PresetLike
-from zoo.sharding.variables import abstract_model, assign, initialize, values
+from zoo.sources import Source
 
 M = TypeVar("M", bound=nnx.Module)
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """What a SOURCE argument stands for: a config, a recipe, and the checkpoint that holds its weights, if any."""
-
-    config: Any
-    recipe: Recipe
-    checkpoint: Checkpoint | None = None
-
-    @classmethod
-    def find(cls, source: PathLike, overrides: Mapping[str, Any]) -> "Source":
-        if not isinstance(source, str | os.PathLike):
-            raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
-        if isinstance(source, str) and source in MODELS:
-            return cls(MODELS[source].config.override(overrides), MODELS[source].recipe)
-        if isinstance(source, str) and source.startswith("hf:"):
-            raise ZooError(f"Cannot load {source}: this release does not read Hugging Face weights.")
-        if isinstance(source, str) and "/" not in source and not absolute(source).exists():
-            raise unknown("model", source, MODELS, "A run or checkpoint folder works too.")
-        checkpoint = Checkpoint.open(source)
-        config = checkpoint.config().override(overrides)
-        return cls(config, nearest_recipe(config), checkpoint)
-
-    def factory(self, seed: int = 0) -> Callable[[], Any]:
-        check_seed(seed)
-        return lambda: self.config.build(nnx.Rngs(seed))
 
 
 def load(
@@ -64,9 +36,10 @@ def load(
     found = Source.find(source, config)
     if pretrained and not found.checkpoint:
         raise ZooError(f"This release has no pretrained weights for {source}. Load a run folder, or train one.")
-    factory = found.factory(seed)
-    model = abstract_model(factory, preset, devices=devices, dtype=dtype, selector=selector)
-    return materialize(model, factory, found.checkpoint)
+    model = found.abstract(preset, devices=devices, dtype=dtype, selector=selector)
+    if found.fresh:
+        warnings.warn(f"{source} has other classes, so its head is replaced by a new one.", stacklevel=2)
+    return found.fill(model, seed)
 
 
 def shard(
@@ -77,21 +50,17 @@ def shard(
     dtype: Any = None,
     devices: Sequence[Any] | None = None,
     selector: str | None = None,
+    rules: Mapping[str, str | None] | None = None,
 ) -> M:
-    """What `load` does, for the NNX model that `factory()` builds. The factory is traced, never run on real arrays."""
+    """What `load` does, for the NNX model that `factory()` builds. The factory is traced, never run on real arrays.
+
+    `checkpoint` is one of the zoo's, or a plain Orbax checkpoint of that model's state. `rules` send new logical axes to
+    "tp", "ep", "fsdp" or None.
+    """
     if isinstance(factory, nnx.Module) or not callable(factory):
         raise ZooError("zoo.shard takes a function that builds the model: zoo.shard(lambda: MyModel(nnx.Rngs(0))).")
-    saved = None if checkpoint is None else Checkpoint.open(checkpoint)
-    return materialize(abstract_model(factory, preset, devices=devices, dtype=dtype, selector=selector), factory, saved)
-
-
-def materialize(model: M, factory: Callable[[], M], checkpoint: Checkpoint | None) -> M:
-    """Fill an abstract model with a checkpoint's weights, or with initial values."""
-    if checkpoint:
-        checkpoint.check("weights", weight_shapes(model))
-        assign(model, checkpoint.read("weights", values(model, WEIGHTS)))
-    initialize(model, factory)
-    return model
+    found = Source.find(factory, {}, checkpoint)
+    return found.fill(found.abstract(preset, devices=devices, dtype=dtype, selector=selector, rules=rules))
 
 
 def save(model: nnx.Module, path: PathLike) -> None:

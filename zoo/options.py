@@ -1,4 +1,4 @@
-"""The options of `zoo.train` and `zoo.bench`, which are also the command line's flags. Does not import JAX."""
+"""The options of `train`, `bench` and `verify`, which are also the command line's flags. Does not import JAX."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ class StepOptions:
     """What shapes one training step."""
 
     batch_size: int | None = None
-    """Sequences in the global batch. Default: the model's, rounded up to fit the devices."""
+    """Sequences or images in the global batch. Default: the model's, rounded up to fit the devices."""
     seq_len: int | None = None
     """Tokens in a sequence. Default: the model's context."""
     microbatches: int = 1
     """Split each batch into this many parts and add up their gradients."""
-    dtype: str | None = None
-    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    checkpoint: str | None = None
+    """Weights for the model that SOURCE names: a run of the zoo's, or a plain Orbax checkpoint."""
 
     def __post_init__(self) -> None:
         check_int("microbatches", self.microbatches)
@@ -42,10 +42,12 @@ class StepOptions:
 class TrainOptions(StepOptions):
     preset: str = "ddp"
     """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
     data: str | None = None
-    """Text or uint16 .bin tokens: a file, a folder of .txt files or a glob. Default: Python's reference text."""
+    """Text or .bin tokens (a file, folder or glob), or class folders or an .npz. Default: Python's reference text."""
     val_data: str | None = None
-    """Validation data. Default: the last 10% of --data, at most 2M tokens."""
+    """Validation data. Default: a tenth of --data, at most 2M tokens."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
     out: str | None = None
@@ -60,6 +62,10 @@ class TrainOptions(StepOptions):
     """AdamW's decay, applied to matrices only."""
     clip: float = 1.0
     """The largest global gradient norm; 0 turns clipping off."""
+    crop: bool = True
+    """Crop training images at random."""
+    flip: bool = True
+    """Mirror half of the training images."""
     seed: int = 0
     """Sets the initial weights, the data order and dropout."""
     eval_every: int = 500
@@ -83,6 +89,8 @@ class BenchOptions(StepOptions):
     """Names or size strings to time. Default: every named preset."""
     steps: int | None = None
     """Steps in each timed round. Default: as many as take half a second."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
     rounds: int = 5
     """Timed rounds for each preset, which give the median and the spread."""
     plot: str | None = None
@@ -91,3 +99,15 @@ class BenchOptions(StepOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts("steps", "rounds")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VerifyOptions(StepOptions):
+    batch_size: int | None = None
+    """Rows in the batch. Default: one for each device and microbatch."""
+    seq_len: int | None = None
+    """Tokens in a sequence. Default: the model's context, at most 128."""
+    microbatches: int = 2
+    """Microbatches under each preset; the single device takes the batch whole."""
+    presets: tuple[str, ...] = ()
+    """Names or size strings to check. Default: every named preset."""

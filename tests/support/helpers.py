@@ -4,33 +4,28 @@ import json
 import zlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
 import zoo
-from zoo.loading import Source
-from zoo.sharding.variables import abstract_model, assign, initialize, path_of, values
+from zoo.sharding.variables import assign, initialize, path_of, values
+from zoo.sources import Source
+from zoo.verification import RECORDER
 
 TINY = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 200, "seq_len": 16}
-
-# Changes no weight, and keeps the raw gradient as its state.
-RECORDER = optax.GradientTransformation(
-    lambda params: jax.tree.map(jnp.zeros_like, params),
-    lambda grads, state, params=None: (jax.tree.map(jnp.zeros_like, grads), grads),
-)
+TINY_MIXER = {"layers": 2, "width": 32, "image_size": 16, "patch_size": 4}
 
 
 def abstract(preset="ddp", devices=None, dtype=None, name="gpt-nano", **config):
     devices = jax.devices()[:devices] if isinstance(devices, int) else devices
-    return abstract_model(Source.find(name, config).factory(), preset, devices=devices, dtype=dtype)
+    return Source.find(name, config).abstract(preset, devices=devices, dtype=dtype)
 
 
-def tiny(preset="ddp", devices=None, **config):
-    """A tiny GPT with random weights and biases, the same under every preset."""
-    model = abstract(preset, devices, **{**TINY, **config})
+def tiny(preset="ddp", devices=None, name="gpt-nano", **config):
+    """A tiny model with random weights and biases, the same under every preset."""
+    shape = TINY_MIXER if name == "mixer-nano" else TINY if name == "gpt-nano" else {**TINY, "mlp_width": 24}
+    model = abstract(preset, devices, name=name, **{**shape, **config})
     # Filling it from NumPy saves compiling an initialiser for each preset.
     assign(model, {p: jax.device_put(noise(p, x.shape), x.sharding) for p, x in values(model, nnx.Param).items()})
     initialize(model, lambda: model.config.build(nnx.Rngs(0)))

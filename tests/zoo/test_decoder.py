@@ -88,7 +88,7 @@ def test_parameter_counts_are_gpt2s_and_leave_out_the_padding(name, count):
 
 def test_flops_match_a_count_on_paper():
     layer = 2 * 768 * (4 * 768 + 2 * 3072) + 2 * 2 * 768 * 1024 // 2
-    assert abstract(name="gpt-small").config.flops_per_token(1024) == 3 * (12 * layer + 2 * 768 * 50257)
+    assert abstract(name="gpt-small").config.flops_per_example(1024) == 1024 * 3 * (12 * layer + 2 * 768 * 50257)
 
 
 def test_initial_values_follow_gpt2():

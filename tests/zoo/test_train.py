@@ -139,7 +139,7 @@ def test_a_mistake_is_named_before_anything_is_compiled_or_written(
     corpus, tmp_path, monkeypatch, capsys, flags, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("zoo.training.loop.materialize", None)
+    monkeypatch.setattr("zoo.sources.Source.fill", None)
     (tmp_path / "empty.txt").touch()
     (tmp_path / "typo.toml").write_text("stepz = 3")
     np.full(1000, 300, "<u2").tofile("large-ids.bin")

@@ -2,39 +2,55 @@
 
 import dataclasses
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rich.filesize import decimal
 
 import zoo
-from zoo.cli.parsing import Bench, List, Train, overrides
+from zoo.cli.parsing import Bench, List, Predict, Train, Verify, overrides
 from zoo.models.registry import MODELS
-from zoo.options import BenchOptions, TrainOptions
-from zoo.sharding.presets import PRESETS
+from zoo.options import BenchOptions, TrainOptions, VerifyOptions
+from zoo.sharding.presets import PRESETS, spell
+
+Rows = list[dict[str, Any]]
 
 
-def run(command: List | Train | Bench) -> int:
-    if isinstance(command, List):
-        return _list(command)
-    if command.simulate is not None:
+def run(command: Any) -> int:
+    if getattr(command, "simulate", None) is not None:
         if not command.simulate.isdecimal():
             raise zoo.ZooError(f"--simulate takes a number of devices, like 8; found {command.simulate!r}.")
         zoo.simulate(int(command.simulate))
-    return _train(command) if isinstance(command, Train) else _bench(command)
+    if ":" in getattr(command, "source", ""):
+        sys.path.append(os.getcwd())  # for package.module:factory; last, so that it shadows nothing
+    actions: dict[type, Any] = {List: _list, Train: _train, Predict: _predict, Bench: _bench, Verify: _verify}
+    return actions[type(command)](command)
 
 
 def _list(command: List) -> int:
-    shape = ("parameters", "layers", "width", "heads", "seq_len", "vocab_size")
-    models = [{"name": name, **{key: getattr(entry.config, key) for key in shape}} for name, entry in MODELS.items()]
+    shape = ("parameters", "layers", "width", "heads", "seq_len", "vocab_size", "experts", "classes")
+    models = [{"name": name, **{key: getattr(e.config, key, None) for key in shape}} for name, e in MODELS.items()]
     presets = [{"name": name, "summary": preset.summary} for name, preset in PRESETS.items()]
     if command.json:
         print(json.dumps({"models": models, "presets": presets}, indent=2))
         return 0
-    _table(("model", *shape), ([model["name"], *(f"{model[key]:,}" for key in shape)] for model in models))
+    _table(("model", *shape), ([m["name"], *(f"{m[key]:,}" if m[key] else "-" for key in shape)] for m in models))
     print("\npreset", *(f"{preset['name']:<8}{preset['summary']}" for preset in presets), sep="\n")
     print("\nSizes work too: --preset fsdp=4,tp=2 or --preset dp=-1,tp=2,zero=1")
+    return 0
+
+
+def _predict(command: Predict) -> int:
+    rows = zoo.predict(
+        command.source, command.images, top=command.top, preset=command.preset, checkpoint=command.checkpoint
+    )
+    if command.json:
+        print(json.dumps(rows, indent=2))
+        return 0
+    for row in rows:
+        print(f"{row['image']}:", ", ".join(f"{guess['name']} ({guess['probability']:.1%})" for guess in row["top"]))
     return 0
 
 
@@ -47,44 +63,68 @@ def _train(command: Train) -> int:
 
 
 def _bench(command: Bench) -> int:
-    def done(row: dict[str, Any]) -> None:
-        print(f"{row['preset']}: {'cannot run' if row['reason'] else 'timed'}", file=sys.stderr)
-
-    rows = zoo.bench(command.source, set=overrides(command.set), on_row=done, **_options(command, BenchOptions))
-    if command.json:
-        print(json.dumps(rows, indent=2))
-    else:
-        _bench_report(command.source, rows)
-    if all(row["reason"] for row in rows):
-        raise zoo.ZooError(f"No preset could run. {rows[0]['reason']}")
+    _by_preset(command, zoo.bench, BenchOptions, _bench_table)
     return 0
 
 
-def _bench_report(source: str, rows: list[dict[str, Any]]) -> None:
-    def cells(row: dict[str, Any]) -> list[str]:
-        mesh = ",".join(f"{axis}={size}" for axis, size in row["mesh"].items()) or "-"
-        rate = f"{row['tokens_per_s']:,.0f}", f"{row['spread']:.0%}", f"{row['mfu']:.1%}", f"{row['compile_s']:.1f}"
-        return [row["preset"], mesh, *rate, decimal(row["state_bytes"]), decimal(row["temp_bytes"] or 0)]
+def _verify(command: Verify) -> int:
+    return int(any(row["ok"] is False for row in _by_preset(command, zoo.verify, VerifyOptions, _verify_table)))
 
-    first, timed = rows[0], [row for row in rows if not row["reason"]]
+
+def _by_preset(command: Any, action: Any, options: Any, table: Callable[[str, Rows], None]) -> Rows:
+    """Run a command that gives a row for each preset, and report them."""
+
+    def done(row: dict[str, Any]) -> None:
+        print(f"{row['preset']}: {'cannot run' if row['reason'] else 'done'}", file=sys.stderr)
+
+    rows = action(command.source, set=overrides(command.set), on_row=done, **_options(command, options))
+    ran = [row for row in rows if not row["reason"]]
+    if command.json:
+        print(json.dumps(rows, indent=2))
+    elif ran:
+        table(command.source, ran)
+        for row in rows:
+            if row["reason"]:
+                print(f"{row['preset']} cannot run: {row['reason']}")
+    if not ran:
+        raise zoo.ZooError("No preset could run." + "".join(f"\n{row['preset']}: {row['reason']}" for row in rows))
+    return rows
+
+
+def _bench_table(source: str, rows: Rows) -> None:
+    formats: dict[str, Callable[[Any], str]] = {
+        "mesh": lambda sizes: spell(sizes) or "-",
+        "tokens_per_s": "{:,.0f}".format,
+        "images_per_s": "{:,.1f}".format,
+        "spread": "{:.0%}".format,
+        "mfu": "{:.1%}".format,
+        "compile_s": "{:.1f}".format,
+        "state_bytes": decimal,
+        "temp_bytes": lambda size: decimal(size or 0),
+    }
+    first = rows[0]
+    columns = [name for name in formats if name in first]
     print(f"{source} on {first['hardware']}, {first['dtype']}, batch {first['batch_size']} x {first['seq_len']}")
-    if timed:
-        _table(
-            ("preset", "mesh", "tokens_per_s", "spread", "mfu", "compile_s", "state_bytes", "temp_bytes"),
-            map(cells, timed),
-        )
-        print(
-            f"\nAttention: {timed[0]['attention']}. Bytes are per device; spread is the rounds' range over the median."
-        )
-        print(
-            f"MFU counts {first['flops_per_token']:,} FLOPs a token (no masked half of attention, no recomputation) "
-            f"against {first['peak_flops'] / 1e12:.3g} TFLOP/s ({first['peak_source']})."
-        )
-        if first["hardware"].startswith("cpu") and any(row["mesh"] for row in timed):
-            print("CPU devices share their cores: these figures show each preset's overhead, not scaling.")
-    for row in rows:
-        if row["reason"]:
-            print(f"{row['preset']} cannot run: {row['reason']}")
+    _table(("preset", *columns), ([row["preset"], *(formats[name](row[name]) for name in columns)] for row in rows))
+    kernel = f"Attention: {first['attention']}. " if "attention" in first else ""
+    print(f"\n{kernel}Bytes are per device; spread is the rounds' range over the median.")
+    print(
+        f"MFU counts {first['flops_per_token']:,.0f} FLOPs a token ({first['flops_rule']}) "
+        f"against {first['peak_flops'] / 1e12:.3g} TFLOP/s ({first['peak_source']})."
+    )
+    if first["hardware"].startswith("cpu") and any(row["mesh"] for row in rows):
+        print("CPU devices share their cores: these figures show each preset's overhead, not scaling.")
+
+
+def _verify_table(source: str, rows: Rows) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        errors = f"{row['loss_error']:.1e}", f"{row['error']:.1e}"
+        return [row["preset"], spell(row["mesh"]) or "-", "ok" if row["ok"] else "MISMATCH", *errors, row["tensor"]]
+
+    print(f"{source} against one device, in float32. An error above 1e-4 is a mismatch.")
+    _table(("preset", "mesh", "result", "loss_error", "error", "tensor"), map(cells, rows))
+    if not any(row["mesh"] for row in rows):
+        print("There is only one device, so nothing was split. Add --simulate 8 to check the presets on CPU.")
 
 
 def _options(command: Any, options: Any) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
-from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction, arg
+from tyro.conf import Positional, UseAppendAction, arg
 
 from zoo.errors import ZooError, unknown
-from zoo.options import BenchOptions, TrainOptions
+from zoo.options import BenchOptions, TrainOptions, VerifyOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class List:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     source: Annotated[Positional[str], arg(metavar="SOURCE")] = "gpt-nano"
-    """A name from `zoo list`, or a run or checkpoint folder."""
+    """A name from `zoo list`, a run or checkpoint folder, or package.module:factory."""
     set: Annotated[UseAppendAction[list[list[str]]], arg(metavar="KEY=VALUE")] = dataclasses.field(default_factory=list)
     """Override fields of the model's config, like --set layers=2 dropout=0.1."""
     config: Annotated[str | None, arg(metavar="FILE.toml")] = None
@@ -44,8 +44,33 @@ class Bench(BenchOptions, ModelFlags):
     """Time the training step under each preset."""
 
 
-COMMANDS: dict[str, Any] = {"list": List, "train": Train, "bench": Bench}
-STYLE = (FlagCreatePairsOff, tyro.conf.DisallowNone)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verify(VerifyOptions, ModelFlags):
+    """Check that each preset gives one device's gradients. Exits with 1 on a mismatch."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Predict:
+    """Print the likeliest classes of images."""
+
+    source: Annotated[Positional[str], arg(metavar="RUN")]
+    """The run or checkpoint folder of an image model."""
+    images: Annotated[Positional[list[str]], arg(metavar="IMAGE...")]
+    """Image files."""
+    top: int = 5
+    """How many classes to show for each."""
+    preset: str = "ddp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    checkpoint: str | None = None
+    """The weights, where RUN is package.module:factory."""
+    simulate: Annotated[str | None, arg(metavar="N")] = None
+    """Run on N simulated CPU devices."""
+    json: bool = False
+    """Print JSON alone on standard output."""
+
+
+COMMANDS: dict[str, Any] = {"list": List, "train": Train, "predict": Predict, "bench": Bench, "verify": Verify}
+STYLE = (tyro.conf.DisallowNone,)
 
 
 def parse(arguments: list[str]) -> Any:
@@ -105,7 +130,9 @@ def _flags(path: Path, table: dict[str, Any], command: Any) -> list[str]:
     for key, value in table.items():
         if key not in known:
             raise unknown(f"option in {path}:", key, known, "Fields of the model's config go in a [set] table.")
-        if key not in ("source", "set") and not (key == "json" and value is False):
-            values = [] if key == "json" else value if isinstance(value, list) else [value]
-            flags += [f"--{key.replace('_', '-')}", *map(str, values)]
+        flag = key.replace("_", "-")
+        if isinstance(value, bool) and isinstance(default := getattr(command, key, None), bool):
+            flags += [] if value == default else [f"--{flag}" if value else f"--no-{flag}"]
+        elif key not in ("source", "set"):
+            flags += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
     return flags

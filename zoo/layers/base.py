@@ -12,7 +12,7 @@ Dims = Mapping[str, int]  # logical axis -> length, in order
 
 
 def param(value: jax.Array, axes: Iterable[str], **metadata: Any) -> nnx.Param:
-    return nnx.Param(value, out_sharding=tuple(axes), eager_sharding=False, **metadata)
+    return nnx.Param(value, out_sharding=tuple(axes), eager_sharding=False, gathered_in_layer=True, **metadata)
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> jax.Array:
@@ -64,6 +64,10 @@ def keep_inputs_only(fn: Callable[..., Any], *args: Any, barrier: bool = False) 
     wrapped = jax.custom_vjp(fn)
     wrapped.defvjp(lambda *inputs: (fn(*inputs), inputs), backward)
     return wrapped(*args)
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(up.dtype)
 
 
 def dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

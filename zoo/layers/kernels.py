@@ -26,6 +26,7 @@ def plain(
     `keep` is a dropout mask for the probabilities; the caller rescales the result.
     """
     seq = q.shape[1]
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
     size = max(PLAIN_BLOCK, -(-seq // PLAIN_MOST_BLOCKS))
     outputs = []

@@ -1,4 +1,6 @@
-"""Normalisation, computed in float32 on each device's piece of the sequence."""
+"""Normalisation of the last dimension, `embed`, in float32 on each device's piece of the sequence."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +12,34 @@ from zoo.sharding.variables import shared_layout
 
 
 class LayerNorm(nnx.Module):
-    """Normalises the last dimension, `embed`, then scales and shifts it."""
-
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         self.eps = eps
         self.scale = param(jnp.ones(width, jnp.float32), ["embed"])
         self.bias = param(jnp.zeros(width, jnp.float32), ["embed"])
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        layout, eps = shared_layout([self.scale]), self.eps
+        return _normalise(x, self.eps, self.scale, self.bias)
 
-        def normalise(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-            x = x.astype(jnp.float32)
-            x = x - x.mean(-1, keepdims=True)
-            x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
-            return (x * scale + bias).astype(layout.dtype)
 
-        cuts = (*token_cuts(layout, x.shape[:-1]), ())
-        weights = gather(self.scale, whole=[0]), gather(self.bias, whole=[0])
-        return on_shards(layout, lambda *args: keep_inputs_only(normalise, *args), cuts, Split(x, cuts), *weights)
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        self.eps = eps
+        self.scale = param(jnp.ones(width, jnp.float32), ["embed"])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _normalise(x, self.eps, self.scale)
+
+
+def _normalise(x: jax.Array, eps: float, *params: nnx.Param) -> jax.Array:
+    """With a bias among `params` it also centres."""
+    layout = shared_layout(params)
+
+    def local(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        x = x.astype(jnp.float32)
+        x = x if bias is None else x - x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * scale
+        return (x if bias is None else x + bias).astype(layout.dtype)
+
+    cuts = (*token_cuts(layout, x.shape[:-1]), ())
+    weights = [gather(p, whole=[0]) for p in params]
+    return on_shards(layout, functools.partial(keep_inputs_only, local), cuts, Split(x, cuts), *weights)

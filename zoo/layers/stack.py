@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zoo.errors import unknown
-from zoo.layers.base import split_key
-from zoo.sharding.variables import variables
+from zoo.errors import ZooError, unknown
+from zoo.sharding.variables import shared_layout, variables
 
 M = TypeVar("M", bound=nnx.Module)
+
+MOST_UNROLLED = 12
 
 _named = jax.checkpoint_policies.save_only_these_names("matmul", "attention")
 
@@ -34,27 +35,55 @@ def stack(make: Callable[[nnx.Rngs], M], count: int, rngs: nnx.Rngs) -> M:
 
 
 def run_stack(
-    blocks: nnx.Module, x: jax.Array, *args: Any, key: jax.Array | None = None, remat: str = "none", scan: bool = True
-) -> jax.Array:
-    """Apply `x = block(x, *args, key)` for each layer, each with a key of its own. Blocks must not change state."""
+    blocks: nnx.Module,
+    x: jax.Array,
+    *args: Any,
+    key: jax.Array | None = None,
+    remat: str = "none",
+    scan: bool | None = None,
+) -> Any:
+    """Apply `x = block(x, *args, key)` for each layer, each with a key of its own.
+
+    If a block returns `(x, extras)`, so does this, with the layers' extras stacked.
+    """
     if remat not in POLICIES:
         raise unknown("remat policy", remat, POLICIES)
+    if state := variables(blocks, nnx.Not(nnx.Param)):
+        raise ZooError(f"Stacked blocks may hold only parameters: changes to {next(iter(state))} would be lost.")
+    scan = _scans(blocks, scan)
     if remat != "none":  # The recomputation gathers the weights, and the block's backward pass reuses them.
         blocks = nnx.clone(blocks)
         for variable in variables(blocks).values():
             variable.set_metadata(keep_gathered=True)
-    graph, state = nnx.split(blocks)
-    stacked, tree = jax.tree.flatten(state)
+    graph, params = nnx.split(blocks)
+    stacked, tree = jax.tree.flatten(params)
 
-    def layer(x: jax.Array, arrays: list[jax.Array], key: jax.Array | None, args: tuple[Any, ...]) -> jax.Array:
-        return nnx.merge(graph, jax.tree.unflatten(tree, arrays))(x, *args, key)
+    def layer(x: jax.Array, arrays: list[jax.Array], key: jax.Array | None, args: Any) -> tuple[jax.Array, Any]:
+        out = nnx.merge(graph, jax.tree.unflatten(tree, arrays))(x, *args, key)
+        return out if isinstance(out, tuple) else (out, None)
 
     apply = layer if remat == "none" else jax.checkpoint(layer, policy=POLICIES[remat], prevent_cse=not scan)
-    count = len(stacked[0])
+    keys = None if key is None else jax.random.split(key, len(stacked[0]))
     if scan:
-        keys = None if key is None else jax.random.split(key, count)
-        return jax.lax.scan(lambda x, own: (apply(x, *own, args), None), x, (stacked, keys))[0]
-    apply = jax.jit(apply)  # traced once for all layers
-    for *arrays, own_key in zip(*map(jnp.unstack, stacked), split_key(key, count), strict=True):
-        x = apply(x, arrays, own_key, args)
-    return x
+        x, extras = jax.lax.scan(lambda x, own: apply(x, own[0], own[1], args), x, (stacked, keys))
+    else:
+        apply, each = jax.jit(apply), []  # traced once for all layers
+        for index, arrays in enumerate(zip(*map(jnp.unstack, stacked), strict=True)):
+            x, own = apply(x, list(arrays), None if keys is None else keys[index], args)
+            each.append(own)
+        extras = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
+    return x if extras is None else (x, extras)
+
+
+def describe_stack(blocks: nnx.Module, remat: str, scan: bool | None) -> str:
+    return f"{'scanned' if _scans(blocks, scan) else 'unrolled'}, remat {remat}"
+
+
+def _scans(blocks: nnx.Module, asked: bool | None) -> bool:
+    """Unrolled layers run faster; scanned ones compile in constant time and gather strictly one block at a time."""
+    if asked is not None:
+        return asked
+    params = list(variables(blocks).values())
+    layout = shared_layout(params)
+    looped = any("expert" in p.get_metadata("out_sharding") for p in params)  # slow to compile, and loops anyway
+    return params[0].shape[0] > MOST_UNROLLED or looped or layout.splits_parameters or layout.platform == "tpu"

@@ -1,4 +1,4 @@
-"""The decoder-only Transformer of GPT-2: pre-norm blocks, learned positions, and a head tied to the embedding."""
+"""The decoder-only Transformer. GPT-2, Llama and Mixtral differ only in the parts that the config names."""
 
 import math
 from collections.abc import Mapping
@@ -9,133 +9,123 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from zoo.data.batch import check_tokens
-from zoo.layers import Attention, Embedding, LayerNorm, Linear, PositionEmbedding, dropout, run_stack, stack
-from zoo.layers.base import keep_inputs_only, split_key
+from zoo import layers
+from zoo.data.batch import check_length, check_tokens
+from zoo.layers import dropout, grouped
+from zoo.layers.attention import positions
+from zoo.layers.base import split_key
 from zoo.layers.embedding import Vocabulary
 from zoo.layers.kernels import Segments
+from zoo.layers.stack import describe_stack
+from zoo.models.base import Key, Model
 from zoo.models.config import DecoderConfig
 from zoo.sharding.variables import shared_layout
 
 Tokens = Int[Array, "batch seq"]
 Hidden = Float[Array, "batch seq embed"]
-Key = jax.Array | None
-
-STD = 0.02
-MOST_UNROLLED = 12
+Weights = Float[Array, "batch seq"] | None
+Sums = dict[str, jax.Array]
 
 
-class MLP(nnx.Module):
-    def __init__(self, width: int, out_std: float, rngs: nnx.Rngs) -> None:
-        self.up = Linear({"embed": width}, {"mlp": 4 * width}, rngs=rngs, std=STD)
-        self.down = Linear({"mlp": 4 * width}, {"embed": width}, rngs=rngs, std=out_std)
-
-    def __call__(self, x: Hidden) -> Hidden:
-        return self.down(keep_inputs_only(_gelu, self.up(x)))
-
-
-def _gelu(x: jax.Array) -> jax.Array:
-    return jax.nn.gelu(x.astype(jnp.float32), approximate=True).astype(x.dtype)
+def _norm(config: DecoderConfig) -> layers.LayerNorm | layers.RMSNorm:
+    return (layers.RMSNorm if config.norm == "rms" else layers.LayerNorm)(config.width, config.norm_eps)
 
 
 class Block(nnx.Module):
-    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
-        out_std = STD / math.sqrt(2 * config.layers)  # keeps the residual stream's variance flat in depth
-        self.dropout = config.dropout
-        self.attention_norm = LayerNorm(config.width, config.norm_eps)
-        self.attention = Attention(
-            config.width,
-            config.heads,
-            rngs=rngs,
-            dropout=config.attention_dropout,
-            kernel=config.attention,
-            std=STD,
-            out_std=out_std,
+    def __init__(self, c: DecoderConfig, rngs: nnx.Rngs) -> None:
+        # The smaller output weights keep the residual stream's variance flat in depth.
+        common: dict[str, Any] = {"rngs": rngs, "out_std": 0.02 / math.sqrt(2 * c.layers)}
+        rotary = layers.Rotary(c.rope_theta, c.rope_factor, c.rope_low, c.rope_high, c.rope_original_len)
+        self.dropout = c.dropout
+        self.attention_norm = _norm(c)
+        self.attention = layers.Attention(
+            c.width,
+            c.heads,
+            kv_heads=c.kv_heads,
+            rotary=rotary if c.positions == "rotary" else None,
+            bias=c.bias,
+            dropout=c.attention_dropout,
+            kernel=c.attention,
+            **common,
         )
-        self.mlp_norm = LayerNorm(config.width, config.norm_eps)
-        self.mlp = MLP(config.width, out_std, rngs)
+        self.mlp_norm = _norm(c)
+        self.mlp: Any = (
+            layers.Experts(c.width, c.hidden, c.experts, c.top_k, **common)
+            if c.experts
+            else layers.MLP(c.width, c.hidden, activation=c.activation, bias=c.bias, **common)
+        )
 
-    def __call__(self, x: Hidden, segments: Segments, key: Key) -> Hidden:
+    def __call__(self, x: Hidden, segments: Segments, weights: Weights, key: Key) -> tuple[Hidden, Sums]:
         keys = split_key(key, 3)
         x = x + dropout(self.attention(self.attention_norm(x), segments, keys[0]), self.dropout, keys[1])
-        return x + dropout(self.mlp(self.mlp_norm(x)), self.dropout, keys[2])
+        h = self.mlp_norm(x)
+        h, routing = self.mlp(h, weights) if isinstance(self.mlp, layers.Experts) else (self.mlp(h), {})
+        return x + dropout(h, self.dropout, keys[2]), routing
 
 
-class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.deterministic = True  # `train()` and `eval()` switch it
-        self.embedding = Embedding(config.vocab_size, config.width, rngs=rngs, std=STD)
-        self.positions = PositionEmbedding(config.seq_len, config.width, rngs=rngs, std=STD)
-        self.blocks = stack(lambda rngs: Block(config, rngs), config.layers, rngs)
-        self.norm = LayerNorm(config.width, config.norm_eps)
-        self.noise = rngs.dropout.fork() if config.dropout or config.attention_dropout else None
+class Decoder(Model):
+    def __init__(self, c: DecoderConfig, rngs: nnx.Rngs) -> None:
+        self.embedding = layers.Embedding(c.vocab_size, c.width, rngs=rngs)
+        self.positions = layers.PositionEmbedding(c.seq_len, c.width, rngs=rngs) if c.positions == "learned" else None
+        self.blocks = layers.stack(lambda rngs: Block(c, rngs), c.layers, rngs)
+        self.norm = _norm(c)
+        self.head = None if c.tied else layers.Embedding(c.vocab_size, c.width, rngs=rngs)
+        super().__init__(c, rngs, drops=bool(c.dropout or c.attention_dropout))
 
     def __call__(self, inputs: Tokens, segments: Segments = None) -> Float[Array, "batch seq vocab"]:
         """Float32 logits for the token after each position."""
         return self._logits(self._checked(inputs), segments, self._key())
 
-    def loss(self, batch: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, dict[str, jax.Array]]:
-        """The summed cross-entropy and its weight, without ever forming the whole batch's logits."""
+    def loss(self, batch: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, Sums]:
+        """The sum to minimise, its weight and the metrics, without ever forming the whole batch's logits."""
         inputs, targets = self._checked(batch["inputs"]), batch["targets"]
         weights = batch["weights"] if "weights" in batch else jnp.ones(targets.shape, jnp.float32)
-        total = self._loss(inputs, targets, weights, batch.get("segments"), self._key())
-        return total, jnp.sum(weights, dtype=jnp.float32), {}
+        total, metrics = self._loss(inputs, targets, weights, batch.get("segments"), self._key())
+        return total, jnp.sum(weights, dtype=jnp.float32), metrics
 
     def describe(self, seq_len: int) -> dict[str, str]:
         """The choices that were made for this platform and layout."""
-        layers = f"{'scanned' if self._scans() else 'unrolled'}, remat {self.config.remat}"
-        return {"attention": self.blocks.attention.choose_kernel(seq_len)[1], "layers": layers}
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """The switch that `nnx.view` uses.
-
-        Args:
-          deterministic: if True, dropout is off.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
+        c, platform = self.config, shared_layout([self.norm.scale]).platform
+        experts = {"experts": f"top {c.top_k} of {c.experts}, {grouped.choose(platform).name} grouped product"}
+        return {
+            "attention": self.blocks.attention.choose_kernel(seq_len)[1],
+            **(experts if c.experts else {}),
+            "layers": describe_stack(self.blocks, c.remat, c.scan),
+        }
 
     @jax.jit
     def _logits(self, inputs: Tokens, segments: Segments, key: Key) -> jax.Array:
-        vocabulary = self.embedding.gathered()
-        return vocabulary.logits(self._hidden(vocabulary, inputs, segments, key))
+        x, head, _ = self._hidden(inputs, segments, None, key)
+        return head.logits(x)
 
     @jax.jit
-    def _loss(self, inputs: Tokens, targets: Tokens, weights: jax.Array, segments: Segments, key: Key) -> jax.Array:
-        vocabulary = self.embedding.gathered()
-        x = self._hidden(vocabulary, inputs, segments, key)
-        total = vocabulary.cross_entropy(x, targets, weights, self.config.loss_chunk)
+    def _loss(
+        self, inputs: Tokens, targets: Tokens, weights: jax.Array, segments: Segments, key: Key
+    ) -> tuple[jax.Array, Sums]:
+        c = self.config
+        x, head, routing = self._hidden(inputs, segments, weights, key)
+        total = head.cross_entropy(x, targets, weights, c.loss_chunk)
         # Ids in a batch that was put on the devices by hand escape the host's check. The loss shows them.
         ids = jnp.stack([inputs, jnp.where(weights == 0, 0, targets)]).astype(jnp.int32)
-        return total + jnp.where(jnp.all((ids >= 0) & (ids < self.config.vocab_size)), 0, jnp.nan)
+        total += jnp.where(jnp.all((ids >= 0) & (ids < c.vocab_size)), 0, jnp.nan)
+        if not routing:
+            return total, {}
+        balance, z = routing["balance_loss"].mean(), routing["z_loss"].mean()  # over the layers
+        metrics = {**routing, "loss": total, "balance_loss": balance, "z_loss": z}
+        return total + c.balance_coef * balance + c.z_coef * z, metrics
 
-    def _hidden(self, vocabulary: Vocabulary, inputs: Tokens, segments: Segments, key: Key) -> Hidden:
-        config, keys = self.config, split_key(key, 2)
-        x = self.positions(vocabulary.lookup(inputs), _positions(inputs.shape[1], segments))
-        x = dropout(x, config.dropout, keys[0])
-        x = run_stack(self.blocks, x, segments, key=keys[1], remat=config.remat, scan=self._scans())
-        return self.norm(x)
-
-    def _scans(self) -> bool:
-        """Unrolled layers run faster; scanned ones compile in constant time and gather strictly one block at a time."""
-        if self.config.scan is not None:
-            return self.config.scan
-        layout = shared_layout([self.norm.scale])
-        return self.config.layers > MOST_UNROLLED or layout.splits_parameters or layout.platform == "tpu"
+    def _hidden(
+        self, inputs: Tokens, segments: Segments, weights: Weights, key: Key
+    ) -> tuple[Hidden, Vocabulary, Sums]:
+        c, keys, vocabulary = self.config, split_key(key, 2), self.embedding.gathered()
+        x = vocabulary.lookup(inputs)
+        if self.positions is not None:
+            x = self.positions(x, positions(inputs.shape[1], segments))
+        x = dropout(x, c.dropout, keys[0])
+        x, routing = layers.run_stack(self.blocks, x, segments, weights, key=keys[1], remat=c.remat, scan=c.scan)
+        return self.norm(x), vocabulary if self.head is None else self.head.gathered(), routing
 
     def _checked(self, inputs: Any) -> Tokens:
         inputs = check_tokens("inputs", inputs, self.config.vocab_size)
-        self.config.check_length(inputs.shape[1])
+        check_length(inputs.shape[1], self.config.seq_len)
         return inputs
-
-    def _key(self) -> Key:
-        return None if self.deterministic or self.noise is None else self.noise()
-
-
-def _positions(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
-    """Positions count from 0 again wherever the segment changes."""
-    index = jnp.arange(seq)[None]
-    if segments is None:
-        return index
-    return index - jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)

@@ -9,6 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.filesize import decimal
 
+from zoo.models.registry import is_zoo_model
 from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.variables import layout_of, values
 from zoo.training.setup import Setup
@@ -27,9 +28,9 @@ def summary(setup: Setup, model: Any, opt_state: Any) -> list[tuple[str, str]]:
         (
             "batch",
             f"global batch {options.batch_size} = {per_replica} per replica x {layout.replicas} replicas x "
-            f"{options.microbatches} microbatches, of {options.seq_len} tokens",
+            f"{options.microbatches} microbatches" + (f", of {options.seq_len} tokens" if options.seq_len else ""),
         ),
-        *model.describe(options.seq_len).items(),
+        *(model.describe(options.seq_len) if is_zoo_model(model) else {}).items(),
         *(("data", note) for note in setup.notes),
         ("optimizer", f"AdamW, peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"),
         ("out", str(setup.folder.path)),
@@ -63,15 +64,18 @@ class Display:
 
     def update(self, row: Mapping[str, Any], seconds_left: float | None) -> None:
         text = f"loss {row['loss']:.4f}"
-        if "tokens_per_s" in row:
-            text += f"  {row['tokens_per_s']:,.0f} tokens/s"
+        if "accuracy" in row:
+            text += f"  accuracy {row['accuracy']:.1%}"
+        for unit in ("tokens", "images"):
+            if f"{unit}_per_s" in row:
+                text += f"  {row[f'{unit}_per_s']:,.0f} {unit}/s"
         if seconds_left:
             minutes, seconds = divmod(round(seconds_left), 60)
             text += f"  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
         self._bar.update(self._task, completed=row["step"], description=text)
         if "val_loss" in row or (self._bar.disable and time.monotonic() > self._printed + LINE_EVERY_S):
             self._printed = time.monotonic()
-            validation = f"  val_loss {row['val_loss']:.4f}" if "val_loss" in row else ""
+            validation = "".join(f"  {name} {row[name]:.4f}" for name in ("val_loss", "val_accuracy") if name in row)
             self.say(f"step {row['step']}", text + validation)
 
     def stop(self) -> None:

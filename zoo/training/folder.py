@@ -1,11 +1,12 @@
 """A run folder: its resolved config, its metrics, and the check that a command belongs to it."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from zoo.checkpoint import saved_steps
 from zoo.errors import ZooError
@@ -28,7 +29,11 @@ class RunFolder:
         if self.stored is None:
             return
         was, now = self.stored["identity"], json.loads(json.dumps(identity))
-        changes = [f"{name} was {was.get(name)}, now {value}" for name, value in now.items() if was.get(name) != value]
+        changes = [
+            f"{name} was {was.get(name)}, now {now.get(name)}"
+            for name in {**now, **was}
+            if was.get(name) != now.get(name)
+        ]
         if changes:
             raise ZooError(
                 f"{self.path} holds a different run: {'; '.join(changes)}.\n"
@@ -72,4 +77,4 @@ class RunFolder:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    return json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}) + "\n"
+    return json.dumps({name: value if np.isfinite(value).all() else None for name, value in row.items()}) + "\n"

@@ -1,7 +1,7 @@
 """`zoo.train`: a whole run, from options to a run folder."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,10 +9,10 @@ from flax import nnx
 
 from zoo.checkpoint import saved_steps
 from zoo.compilation import compilation_cache
-from zoo.files import PathLike
-from zoo.loading import materialize
+from zoo.errors import ZooError
 from zoo.options import TrainOptions
 from zoo.sharding.variables import initialize
+from zoo.sources import SourceLike
 from zoo.training.display import Display, summary
 from zoo.training.metrics import MetricsLog
 from zoo.training.optimizers import optimizer
@@ -21,7 +21,7 @@ from zoo.training.trainer import Trainer
 
 
 def train(
-    source: PathLike = "gpt-nano", *, set: Mapping[str, Any] | None = None, quiet: bool = False, **options: Any
+    source: SourceLike = "gpt-nano", *, set: Mapping[str, Any] | None = None, quiet: bool = False, **options: Any
 ) -> dict[str, Any]:
     """Train or resume, as `zoo train` does, and return the last line of metrics.jsonl with the run folder as `out`.
 
@@ -42,15 +42,15 @@ def train(
 def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
     model, options = setup.model, setup.options
     tx = optimizer(model, "adamw", setup.schedule(), weight_decay=options.weight_decay, clip=options.clip)
-    trainer = Trainer(model, tx, microbatches=options.microbatches)
+    trainer = Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
     for label, text in summary(setup, model, trainer.opt_state):
         display.say(label, text)
     position = setup.batches.get_state()
     next(setup.batches)  # ids that the model lacks most likely show in the first batch, before any compile
     setup.batches.set_state(position)
     if not resume:
-        materialize(model, setup.source.factory(options.seed), setup.source.checkpoint)
-        return Trainer(model, tx, microbatches=options.microbatches)
+        setup.source.fill(model, options.seed)
+        return Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
     initialize(model, setup.source.factory(options.seed), nnx.RngState)
     display.say("resumed", f"from step {trainer.restore(setup.folder.path, setup.batches)}")
     if setup.folder.stored and (before := setup.folder.stored["options"]["steps"]) != options.steps:
@@ -65,18 +65,38 @@ def _run(setup: Setup, trainer: Trainer, display: Display) -> None:
     display.start(trainer.steps, options.steps)
     try:
         for step in range(trainer.steps + 1, options.steps + 1):
-            metrics: dict[str, Any] = trainer.step(next(setup.batches))
+            with _keeping_progress(setup, trainer, log):
+                batch = next(setup.batches)
+            log.add(step, trainer.step(batch))
             validate, save = (
                 step == options.steps or (every and step % every == 0)
                 for every in (options.eval_every, options.save_every)
             )
-            log.add(step, metrics)
             if validate or save:
                 log.drain()
                 with log.paused():
-                    log.write(last={"val_loss": trainer.evaluate(setup.validation)["loss"]} if validate else {})
+                    with _keeping_progress(setup, trainer, log):
+                        scores = _validate(setup, trainer) if validate else {}
+                    log.write(last=scores)
                     if save:  # after the metrics, so that a checkpoint's steps are all logged and finite
                         trainer.save(setup.folder.path, setup.batches, wait=False)
     finally:
         display.stop()
         trainer.wait()
+
+
+@contextlib.contextmanager
+def _keeping_progress(setup: Setup, trainer: Trainer, log: MetricsLog) -> Iterator[None]:
+    """A bad record that turns up late must not cost the steps taken since the last checkpoint."""
+    try:
+        yield
+    except ZooError as error:
+        log.drain()
+        log.write()
+        trainer.save(setup.folder.path, setup.batches)
+        raise ZooError(f"{error}\nThe run is saved at step {trainer.steps}.") from None
+
+
+def _validate(setup: Setup, trainer: Trainer) -> dict[str, float]:
+    means = trainer.evaluate(setup.validation)
+    return {f"val_{name}": mean for name, mean in means.items() if name != "weight" and isinstance(mean, float)}

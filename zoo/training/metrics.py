@@ -2,12 +2,12 @@
 
 import collections
 import contextlib
-import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from zoo.errors import ZooError
 from zoo.training.display import Display
@@ -46,14 +46,16 @@ class MetricsLog:
 
     def write(self, last: Mapping[str, float] | None = None) -> None:
         rows, self._rows, options = self._rows, [], self._setup.options
+        if not rows:
+            return
         rows[-1].update(last or {})
         if jax.process_index() == 0:
             self._setup.folder.append(rows)
-        rate = rows[-1].get("tokens_per_s")
-        tokens_left = (options.steps - rows[-1]["step"]) * options.batch_size * options.seq_len
-        self._display.update(rows[-1], rate and tokens_left / rate)
+        unit, per_step = self._setup.unit
+        rate = rows[-1].get(f"{unit}_per_s")
+        self._display.update(rows[-1], rate and (options.steps - rows[-1]["step"]) * per_step / rate)
         for row in rows:
-            if not all(map(math.isfinite, row.values())):
+            if not np.isfinite([row["loss"], row["grad_norm"], row.get("val_loss", 0)]).all():
                 raise ZooError(
                     f"Training diverged at step {row['step']}: loss {row['loss']}, gradient norm {row['grad_norm']}. "
                     "Nothing was saved from that step on. Try a lower --lr in another --out."
@@ -61,9 +63,14 @@ class MetricsLog:
 
     def _fetch(self) -> None:
         step, metrics = self._pending.popleft()
-        row = {"step": step, **{name: float(value) for name, value in jax.device_get(metrics).items()}}
+        row = {"step": step, **{name: _plain(value) for name, value in jax.device_get(metrics).items()}}
         self._times.append(time.perf_counter() - self._idle)
         if len(self._times) > MOST_AHEAD:
-            tokens = (len(self._times) - 1) * self._setup.options.batch_size * self._setup.options.seq_len
-            row["tokens_per_s"] = round(tokens / (self._times[-1] - self._times[0]), 1)
+            unit, per_step = self._setup.unit
+            row[f"{unit}_per_s"] = round((len(self._times) - 1) * per_step / (self._times[-1] - self._times[0]), 1)
         self._rows.append(row)
+
+
+def _plain(value: np.ndarray) -> Any:
+    """A scalar in full; a table, such as the experts' load, to five places."""
+    return value.astype(float).round(5).tolist() if value.ndim else float(value)

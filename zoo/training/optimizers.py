@@ -28,11 +28,11 @@ def optimizer(
     layout = layout_of(model)
 
     def decays(keys: tuple[Any, ...], _: Any) -> bool:
-        path = path_of(keys).removesuffix("/value")
+        path = path_of(keys)
         if path not in layout.params:
             raise ZooError(f"This optimizer was built for a model that has no {path}.")
-        # `layers` only stacks tensors, and `head_dim` is the lesser half of one feature axis.
-        return sum(axis not in ("layers", "head_dim") for axis in layout.params[path].axes) > 1
+        # `layers` and `expert` only stack tensors, and `head_dim` is the lesser half of one feature axis.
+        return sum(axis not in ("layers", "expert", "head_dim") for axis in layout.params[path].axes) > 1
 
     def mask(params: Any) -> Any:
         return jax.tree.map_with_path(decays, params)

@@ -12,22 +12,27 @@ from flax import nnx
 from zoo.data.batch import Batch, check_fields
 from zoo.errors import ZooError
 from zoo.models.registry import is_zoo_model
-from zoo.sharding.variables import layout_of, path_of, values
+from zoo.sharding.collectives import constrain
+from zoo.sharding.layout import to_cuts
+from zoo.sharding.variables import layout_of, path_of, values, variables
 from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, in_update_layout, measure
 
 Loss = Callable[[Any, Batch], tuple[Any, Any, dict[str, Any]]]
 
 
 def default_loss(model: Any, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
-    """The model's own `loss(batch)`, or else the cross-entropy of `model(inputs)`."""
-    check_fields(batch)
+    """The model's own `loss(batch)`, or else the cross-entropy and accuracy of `model(inputs)`."""
+    if is_zoo_model(model) or not hasattr(model, "loss"):
+        check_fields(batch)
     if hasattr(model, "loss"):
         return model.loss(batch)
     logits = model(batch["inputs"], **({"segments": batch["segments"]} if "segments" in batch else {}))
-    weights = batch.get("weights", jnp.ones(batch["targets"].shape, jnp.float32))
-    targets = jnp.where(weights == 0, 0, batch["targets"])
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
-    return jnp.sum(losses * weights), jnp.sum(weights), {}
+    targets = batch["targets"]
+    if logits.shape[:-1] != targets.shape:
+        raise ZooError(f"Logits of shape {logits.shape} do not fit targets of {targets.shape}. Pass Trainer(loss=...).")
+    weights = batch.get("weights", jnp.ones(targets.shape, jnp.float32))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), jnp.where(weights, targets, 0))
+    return jnp.sum(losses * weights), jnp.sum(weights), {"accuracy": jnp.sum((logits.argmax(-1) == targets) * weights)}
 
 
 def _to_sums(result: Any) -> Sums:
@@ -42,16 +47,25 @@ def _to_sums(result: Any) -> Sums:
 class Program:
     """A model's structure, a loss and an optimizer, as functions of arrays. It holds no array itself."""
 
-    def __init__(self, model: nnx.Module, tx: optax.GradientTransformation, loss: Loss, microbatches: int) -> None:
+    def __init__(
+        self, model: nnx.Module, tx: optax.GradientTransformation, loss: Loss, microbatches: int, trains: bool
+    ) -> None:
         self.tx, self.loss, self.microbatches, self.layout = tx, loss, microbatches, layout_of(model)
         self.accumulate = accumulate_per_replica if self._reduces_once(model) else accumulate
         view = nnx.clone(model)
-        view.train()
+        (view.train if trains else view.eval)()
         self.training = nnx.graphdef(view)
         view.eval()
         self.evaluation = nnx.graphdef(view)
         self.variables = jax.tree.map(lambda _: 0, nnx.state(model))
         self.params = nnx.as_pure(nnx.filter_state(self.variables, nnx.Param))
+        # The zoo's layers gather their own weights. Stock layers are handed theirs in the compute layout, so that the
+        # compiler moves weights rather than activations; not so a whole stack, which must never be gathered at once.
+        self.stock = {
+            path: to_cuts(self.layout.params[path].compute)
+            for path, param in variables(model, nnx.Param).items()
+            if not param.get_metadata("gathered_in_layer", False) and "layers" not in self.layout.params[path].axes
+        }
 
     def init(self, params: Arrays) -> optax.OptState:
         return self.tx.init(self._for_optax(params))
@@ -78,12 +92,15 @@ class Program:
         replicas = self.layout.size("dp")
         # With dp set apart and other axes left to it, XLA's partitioner aborts the process on some operations, such as
         # take_along_axis over a split vocabulary. The zoo's own losses leave it none of those.
-        safe = replicas == self.layout.mesh.size or (self.loss is default_loss and is_zoo_model(model))
+        safe = replicas == self.layout.mesh.size or (
+            self.loss is default_loss and is_zoo_model(model) and hasattr(model, "loss")
+        )
         return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe
 
     def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
-        arrays = {**params, **state}
-        model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys[:-1])], self.variables))
+        stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self.stock.items()}
+        arrays = {**params, **stock, **state}
+        model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.variables))
         sums = _to_sums(self.loss(model, batch))
         after = values(model)
         return sums, {path: after[path] for path in state}

@@ -13,7 +13,7 @@ from flax import nnx
 
 from zoo import checkpoint
 from zoo.checkpoint import WEIGHTS, Checkpoint
-from zoo.data.batch import Batch, check_vocabulary, count_rows
+from zoo.data.batch import Batch, check_ranges, count_rows
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
 from zoo.sharding.variables import assign, layout_of, path_of, values, variables
@@ -28,6 +28,8 @@ class Trainer:
     `loss(model, batch)` returns `(sum, weight, metrics)`; the sum and each metric are divided by the step's total
     weight. With `donate`, a step deletes the arrays that held the old weights, also in an `nnx.clone` of the model.
     """
+
+    _trains = True  # whether `step` sees the model in training mode
 
     def __init__(
         self,
@@ -44,12 +46,12 @@ class Trainer:
         self.model = model
         self.steps = 0
         self._layout = layout = layout_of(model)
-        self._microbatches, self._vocab_size = microbatches, layout.vocab_size
+        self._microbatches = microbatches
         self._params, self._state = variables(model, nnx.Param), variables(model, nnx.Not(nnx.Param))
         self._writer: checkpoint.Writer | None = None
         self._runs: dict[str, int] = {}  # the folders that this trainer saved to or resumed from, and at which step
 
-        program = Program(model, tx, loss or default_loss, microbatches)
+        program = Program(model, tx, loss or default_loss, microbatches, self._trains)
         params, _ = self._arrays()
         abstract = jax.eval_shape(program.init, params)
         opt_shardings = state_shardings(layout, abstract)
@@ -82,7 +84,7 @@ class Trainer:
         shapes = jax.tree.map(lambda x: like(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)), dict(batch))
         return self._step.lower(*self._arrays(), self.opt_state, shapes)
 
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """The weighted mean loss and metrics over all of `batches`, with dropout off."""
         if getattr(batches, "endless", False):
             raise ZooError("These batches never end. Evaluate on split='val', or on itertools.islice(batches, n).")
@@ -95,10 +97,10 @@ class Trainer:
             totals = _add(totals, ready)
         if pending is None:
             raise ZooError("There are no batches to evaluate.")
-        return {name: float(value) for name, value in _add(totals, pending).report().items()}
+        return {name: value.tolist() for name, value in _add(totals, pending).report().items()}
 
     def save(self, path: PathLike, batches: Any = None, *, wait: bool = True) -> None:
-        """Add a checkpoint of this step to the run folder `path`, with the position and tokenizer of `batches`.
+        """Add a checkpoint of this step to the run folder `path`, with the position and tokenizer or classes of `batches`.
 
         With `wait=False` the files are written while training goes on; `wait()` blocks until they are whole.
         """
@@ -118,6 +120,7 @@ class Trainer:
                 getattr(batches, "tokenizer", None),
                 self._training_state(),
                 step=self.steps,
+                classes=getattr(batches, "classes", None),
                 data=None if batches is None else _resumable(batches).get_state(),
             )
             self._runs[run] = self.steps
@@ -135,7 +138,7 @@ class Trainer:
         saved, like = Checkpoint.open(path), self._training_state()
         if "step" not in saved.meta:
             raise ZooError(f"{saved.path} holds weights only, so there is nothing to resume. Open it with zoo.load.")
-        saved.check("weights", checkpoint.weight_shapes(self.model))
+        saved.check_weights(self.model)
         for group, arrays in like.items():
             saved.check(group, {name: x.shape for name, x in arrays.items()})
         if batches is not None and saved.meta["data"] is None:
@@ -178,7 +181,7 @@ class Trainer:
         if not sharding.is_fully_addressable:
             raise ZooError("With several processes, a batch must come from a loader or from zoo.data.host_to_global.")
         on_host = jax.tree.map(np.asarray, dict(batch))
-        check_vocabulary(on_host, self._vocab_size)
+        check_ranges(on_host, self._layout.lengths)
         return jax.device_put(on_host, sharding)
 
 

@@ -1,0 +1,57 @@
+"""One image: from a file or an array to square RGB pixels."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from zoo.errors import ZooError
+from zoo.files import PathLike
+
+try:
+    from PIL import Image, ImageOps
+except ImportError:
+    raise ZooError("Images need Pillow. Install the `images` extra, or run: pip install pillow") from None
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+# Pillow hands some other formats to outside programs, which a user's file must never reach.
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+LEAST_AREA, WIDEST = 0.7, 4 / 3  # of a random crop
+
+
+def decode(source: PathLike | np.ndarray) -> Image.Image:
+    """Upright 8-bit RGB, with anything transparent laid over white."""
+    if isinstance(source, np.ndarray):
+        return _rgb(Image.fromarray(source))
+    try:
+        with Image.open(source, formats=FORMATS) as file:
+            return _rgb(ImageOps.exif_transpose(file))
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise ZooError(f"Cannot read the image {source}: {error}. Replace or remove it.") from None
+
+
+def _rgb(image: Any) -> Image.Image:
+    if image.mode == "F" or (image.mode == "I" and not 0 <= image.getextrema()[0] <= image.getextrema()[1] < 2**16):
+        raise ValueError("its 32-bit pixels have no agreed range")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255 rather than scale it
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def square(
+    image: Image.Image, size: int, rng: np.random.Generator | None = None, crop: bool = False, flip: bool = False
+) -> np.ndarray:
+    """`[size, size, 3]` uint8: the largest square in the middle, or with `crop` a random box of nearly that area."""
+    width = height = float(min(image.size))
+    across = down = 0.5
+    if rng is not None and crop:
+        side = width * math.sqrt(rng.uniform(LEAST_AREA, 1))
+        stretch = WIDEST ** rng.uniform(-0.5, 0.5)
+        width, height = min(side * stretch, image.width), min(side / stretch, image.height)
+        across, down = rng.random(2)
+    left, top = across * (image.width - width), down * (image.height - height)
+    box = (left, top, min(left + width, image.width), min(top + height, image.height))
+    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    return pixels[:, ::-1] if rng is not None and flip and rng.random() < 0.5 else pixels

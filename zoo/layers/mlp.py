@@ -1,0 +1,50 @@
+"""The feed-forward block: column-parallel up, row-parallel down."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from zoo.errors import unknown
+from zoo.layers.base import keep_inputs_only, swiglu
+from zoo.layers.linear import Linear, project
+
+
+def _gelu(x: jax.Array, approximate: bool) -> jax.Array:
+    return jax.nn.gelu(x.astype(jnp.float32), approximate).astype(x.dtype)
+
+
+ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
+    "gelu": lambda x: _gelu(x, approximate=False),
+    "gelu_tanh": lambda x: _gelu(x, approximate=True),
+    "swiglu": swiglu,
+}
+
+
+class MLP(nnx.Module):
+    """Mixes the last dimension, whose logical name is `axis`, through `hidden` units."""
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        *,
+        rngs: nnx.Rngs,
+        activation: str = "gelu",
+        axis: str = "embed",
+        bias: bool = True,
+        std: float = 0.02,
+        out_std: float = 0.02,
+    ) -> None:
+        if activation not in ACTIVATIONS:
+            raise unknown("activation", activation, ACTIVATIONS)
+        self.activation = activation
+        outer, inner = {axis: width}, {"mlp": hidden}
+        self.gate = Linear(outer, inner, rngs=rngs, bias=bias, std=std) if activation == "swiglu" else None
+        self.up = Linear(outer, inner, rngs=rngs, bias=bias, std=std)
+        self.down = Linear(inner, outer, rngs=rngs, bias=bias, std=out_std)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = project(x, self.up) if self.gate is None else project(x, self.gate, self.up)
+        return self.down(keep_inputs_only(ACTIVATIONS[self.activation], *hidden))

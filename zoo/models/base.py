@@ -1,0 +1,27 @@
+"""What the zoo's models share: a config, and a source of dropout keys that `train()` and `eval()` switch."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+Key = jax.Array | None
+
+
+class Model(nnx.Module):
+    def __init__(self, config: Any, rngs: nnx.Rngs, drops: bool) -> None:
+        self.config = config
+        self.deterministic = True
+        self.noise = nnx.Rngs(dropout=rngs.dropout()).dropout if drops else None
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """The switch that `nnx.view` uses.
+
+        Args:
+          deterministic: if True, dropout is off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _key(self) -> Key:
+        return None if self.deterministic or self.noise is None else self.noise()

@@ -1,0 +1,62 @@
+"""The config of a model from outside the zoo: its factory, and the arguments to call it with."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+from zoo.errors import ZooError, unknown
+
+ORIGIN = "_zoo_origin"  # the attribute in which a built model remembers its name and arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomConfig:
+    name: str
+    factory: Callable[..., Any]
+    rules: Mapping[str, str | None] | None = None
+    loss: Callable[..., Any] | None = None
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    tuning: ClassVar[tuple[str, ...]] = ()
+
+    def fields(self) -> dict[str, Any]:
+        return dict(self.arguments)
+
+    def override(self, changes: Mapping[str, Any]) -> Self:
+        parameters = inspect.signature(self.factory).parameters
+        if not any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+            for name in changes:
+                if name not in parameters or name == "rngs":
+                    raise unknown(f"argument of {self.name}:", name, [p for p in parameters if p != "rngs"])
+        return dataclasses.replace(self, arguments={**self.arguments, **changes})
+
+    def build(self, rngs: Any) -> Any:
+        signature = inspect.signature(self.factory)
+        arguments = {**self.arguments, **({"rngs": rngs} if "rngs" in signature.parameters else {})}
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise ZooError(
+                f"Cannot call {self.name}: {error}. It gets `rngs` and the config's keys, by name."
+            ) from None
+        model = self.factory(**arguments)
+        if hasattr(model, "__dict__") and not hasattr(model, ORIGIN):
+            setattr(model, ORIGIN, Origin(self.name, tuple(self.arguments.items())))
+        return model
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    name: str
+    arguments: tuple[tuple[str, Any], ...] = dataclasses.field(compare=False)
+
+
+def import_module(source: str) -> tuple[Any, str]:
+    """The module of "package.module:factory", and the factory's name."""
+    module, _, name = source.partition(":")
+    try:
+        return importlib.import_module(module), name
+    except ModuleNotFoundError as error:
+        raise ZooError(f"Cannot import {module} for {source}: {error}. Run from its folder, or install it.") from None

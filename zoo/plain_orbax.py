@@ -1,0 +1,67 @@
+"""Weights from an Orbax checkpoint that was written without the zoo."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import nnx, traverse_util
+
+from zoo.checkpoint import WEIGHTS, absolute, check_shapes, read_tree, reading
+from zoo.errors import ZooError
+from zoo.files import PathLike
+from zoo.sharding.variables import values
+
+TREE = "_METADATA"  # the file that marks a tree of arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainCheckpoint:
+    """A model's state, with or without NNX's `value` level, and alone or beside other things such as an optimizer."""
+
+    path: epath.Path
+
+    @classmethod
+    def find(cls, source: PathLike) -> "PlainCheckpoint | None":
+        """The tree at `source`, or in the latest step of a `CheckpointManager`'s folder."""
+        path = absolute(source)
+        if not path.is_dir():
+            return None
+        if steps := [int(step.name) for step in path.iterdir() if step.name.isdecimal()]:
+            path /= str(max(steps))
+        items = [path] if (path / TREE).exists() else [item for item in path.iterdir() if (item / TREE).exists()]
+        if len(items) > 1:
+            raise ZooError(f"{path} holds several items: {', '.join(sorted(i.name for i in items))}. Give the model's.")
+        return cls(items[0]) if items else None
+
+    def tokenizer(self) -> None:
+        return None
+
+    def classes(self) -> None:
+        return None
+
+    def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
+        self._match(model)
+
+    def read_weights(self, model: nnx.Module, like: Mapping[str, Any]) -> dict[str, jax.Array]:
+        keys = self._match(model)
+        arrays = read_tree(self.path, {keys[path]: x for path, x in like.items()})
+        return {path: arrays["/".join(keys[path])] for path in like}
+
+    def _match(self, model: nnx.Module) -> dict[str, tuple[str, ...]]:
+        """Where each of the model's weights is in the checkpoint. Anything missing or left over is refused."""
+        with reading(self.path), ocp.PyTreeCheckpointer() as orbax:
+            leaves = traverse_util.flatten_dict(orbax.metadata(self.path).item_metadata.tree)
+        saved = {"/".join(map(str, keys)).removesuffix("/value"): keys for keys in leaves}
+        wanted, random = values(model, WEIGHTS), values(model, nnx.RngState)
+        prefixes = {name.removesuffix(path) for name in saved for path in wanted if f"/{name}".endswith(f"/{path}")}
+        scores = {prefix: (sum(prefix + path in saved for path in wanted), -prefix.count("/")) for prefix in prefixes}
+        best = sorted(prefix for prefix, score in scores.items() if score == max(scores.values())) or [""]
+        if len(best) > 1:
+            raise ZooError(f"{self.path} holds this model more than once, under {' and '.join(best)}. Save one alone.")
+        found = {name.removeprefix(best[0]): keys for name, keys in saved.items() if name.startswith(best[0])}
+        shapes = {path: getattr(leaves[keys], "shape", ()) for path, keys in found.items() if path not in random}
+        check_shapes(self.path, "weights", shapes, {path: x.shape for path, x in wanted.items()})
+        return found

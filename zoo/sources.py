@@ -1,0 +1,180 @@
+"""What a SOURCE stands for: how to build a model, what it takes as input, and where its weights come from."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from zoo.checkpoint import WEIGHTS, Checkpoint, absolute
+from zoo.data.batch import check_length
+from zoo.errors import ZooError, check_seed, unknown
+from zoo.files import PathLike
+from zoo.models.config import MixerConfig
+from zoo.models.custom import CustomConfig, import_module
+from zoo.models.registry import FAMILIES, MODELS, Entry, Recipe, nearest_recipe
+from zoo.plain_orbax import PlainCheckpoint
+from zoo.sharding.resolve import PresetLike
+from zoo.sharding.variables import abstract_model, assign, initialize, values
+
+SourceLike = PathLike | Callable[..., nnx.Module]
+HEAD = ("head/kernel", "head/bias")
+USUAL_LENGTH = 64  # for a model of the user's that states no context
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """A model takes sequences of `seq_len` tokens or images of `image_size`, and scores `outputs` tokens or classes."""
+
+    outputs: int
+    seq_len: int | None = None
+    image_size: int | None = None
+
+    def random_batch(self, rows: int) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)
+        if self.image_size:
+            pixels = rng.integers(256, size=(rows, self.image_size, self.image_size, 3), dtype=np.uint8)
+            return {"inputs": pixels, "targets": rng.integers(self.outputs, size=rows, dtype=np.int32)}
+        tokens = rng.integers(self.outputs, size=(rows, (self.seq_len or 0) + 1), dtype=np.int32)
+        return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`fresh` lists the weights that are made anew although there is a checkpoint."""
+
+    name: str
+    config: Any
+    recipe: Recipe
+    checkpoint: Checkpoint | PlainCheckpoint | None = None
+    fresh: tuple[str, ...] = ()
+
+    @classmethod
+    def find(cls, source: SourceLike, overrides: Mapping[str, Any], checkpoint: PathLike | None = None) -> "Source":
+        if entry := _entry(source):
+            name = getattr(entry.config, "name", source)
+            found = cls(name, entry.config, entry.recipe, None if checkpoint is None else _weights(checkpoint))
+        elif not isinstance(source, str | os.PathLike):
+            raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
+        elif checkpoint is not None:
+            raise ZooError(f"{source} is a checkpoint itself. With another checkpoint, give a model's name as SOURCE.")
+        else:
+            saved = Checkpoint.open(source)
+            entry = _saved_entry(saved)
+            found = cls(str(absolute(source)), entry.config, entry.recipe, saved)
+        return found.override(overrides)
+
+    @property
+    def loss(self) -> Any:
+        return getattr(self.config, "loss", None)
+
+    def override(self, changes: Mapping[str, Any]) -> "Source":
+        changed = dataclasses.replace(self, config=self.config.override(changes))
+        if isinstance(self.config, MixerConfig) and isinstance(self.checkpoint, Checkpoint):
+            saved = self.checkpoint.meta["shapes"]["weights"].get(HEAD[1])
+            return dataclasses.replace(changed, fresh=() if saved == [changed.config.classes] else HEAD)
+        return changed
+
+    def abstract(self, preset: PresetLike, **options: Any) -> Any:
+        """The model with checked layouts and no arrays. A checkpoint of another shape is refused here."""
+        rules = {**(getattr(self.config, "rules", None) or {}), **(options.pop("rules", None) or {})}
+        model = abstract_model(self.factory(0), preset, rules=rules, **options)
+        if self.checkpoint:
+            self.checkpoint.check_weights(model, self.fresh)
+        return model
+
+    def fill(self, model: nnx.Module, seed: int = 0) -> Any:
+        """Give an abstract model the checkpoint's weights, and initial values for the rest."""
+        factory = self.factory(seed)
+        if self.checkpoint:
+            wanted = {path: x for path, x in values(model, WEIGHTS).items() if path not in self.fresh}
+            assign(model, self.checkpoint.read_weights(model, wanted))
+        initialize(model, factory)
+        return model
+
+    def factory(self, seed: int) -> Callable[[], Any]:
+        check_seed(seed)
+        return lambda: self.config.build(nnx.Rngs(seed))
+
+    def inputs(self, seq_len: int | None = None) -> Inputs:
+        """A model of the user's tells through attributes of its own or of its `config`, and the shape of its logits."""
+        model = self.abstract("ddp") if isinstance(self.config, CustomConfig) else None
+
+        def fact(name: str) -> Any:
+            holders = (self.config, model, getattr(model, "config", None))
+            return next((n for holder in holders if isinstance(n := getattr(holder, name, None), int)), None)
+
+        context, image_size = fact("seq_len"), fact("image_size")
+        if seq_len and image_size:
+            raise ZooError(f"{self.name} takes images, so a sequence length does not apply.")
+        if seq_len and context:
+            check_length(seq_len, context)
+        length = None if image_size else seq_len or context or USUAL_LENGTH
+        inputs = Inputs(fact("classes" if image_size else "vocab_size") or 1, length, image_size)
+        if model is None or inputs.outputs > 1:
+            return inputs
+        example = inputs.random_batch(1)["inputs"]
+        try:
+            logits = nnx.eval_shape(
+                lambda model, x: model(x), model, jax.ShapeDtypeStruct(example.shape, example.dtype)
+            )
+            return dataclasses.replace(inputs, outputs=logits.shape[-1])
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ZooError(
+                f"{self.name} gives no logits for inputs of {example.dtype}{example.shape}: {error}\nGive the model an "
+                "attribute seq_len or image_size. Other inputs need zoo.Trainer, or zoo.verify(batch=..., loss=...)."
+            ) from error
+
+
+def _entry(source: SourceLike) -> Entry | None:
+    """The entry for a name, a factory or "package.module:factory", or None for what must be a folder."""
+    if callable(source) and not isinstance(source, nnx.Module):
+        return _for_factory(source, f"{source.__module__}:{getattr(source, '__name__', 'factory')}")
+    if not isinstance(source, str):
+        return None
+    if source in MODELS:
+        return MODELS[source]
+    if source.startswith("hf:"):
+        raise ZooError(f"Cannot load {source}: this release does not read Hugging Face weights.")
+    if "/" in source or absolute(source).exists():
+        return None
+    if not re.fullmatch(r"\w[\w.]*:[\w.-]+", source):
+        raise unknown("model", source, MODELS, "A run or checkpoint folder works too, or package.module:factory.")
+    module, name = import_module(source)
+    if callable(factory := getattr(module, name, None)):
+        return _for_factory(factory, source)
+    if name not in MODELS:  # importing the module may have registered it
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise unknown(f"factory in {module.__name__}:", name, own)
+    return MODELS[name]
+
+
+def _for_factory(factory: Callable[..., Any], name: str) -> Entry:
+    registered = (entry for entry in MODELS.values() if getattr(entry.config, "factory", None) is factory)
+    return next(registered, None) or Entry(CustomConfig(name, factory))
+
+
+def _saved_entry(saved: Checkpoint) -> Entry:
+    """A checkpoint names a family or a registered model. It never causes an import."""
+    model = saved.meta.get("model") or {}
+    if model.get("name") in MODELS:
+        entry = MODELS[model["name"]]
+        return Entry(entry.config.override(model["config"]), entry.recipe)
+    if "family" not in model:
+        raise ZooError(
+            f"{saved.path} holds a model from outside the zoo ({model.get('name', 'unnamed')}), and a checkpoint never "
+            "imports code. Use zoo.shard(factory, checkpoint=...), or package.module:factory with --checkpoint."
+        )
+    try:
+        config = FAMILIES[model["family"]](**model["config"])
+    except (KeyError, TypeError) as error:
+        raise ZooError(f"{saved.path} has a model config that this release cannot build: {error}.") from None
+    return Entry(config, nearest_recipe(config))
+
+
+def _weights(path: PathLike) -> Checkpoint | PlainCheckpoint:
+    return (not Checkpoint.is_at(path) and PlainCheckpoint.find(path)) or Checkpoint.open(path)
