@@ -1,5 +1,7 @@
 """What a batch must look like, checked on the host."""
 
+import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +40,13 @@ def check_ids(name: str, ids: Any, vocab_size: int | None, counted: Any = True) 
         )
 
 
+def check_like(name: str, array: Any, inputs: Any) -> Any:
+    array = array if array is None or isinstance(array, jax.Array) else np.asarray(array)
+    if array is not None and array.shape != inputs.shape:
+        raise ZooError(f"{name} has shape {array.shape}, but inputs has {inputs.shape}.")
+    return array
+
+
 def check_length(seq_len: int, context: int) -> None:
     if seq_len > context:
         raise ZooError(
@@ -74,11 +83,28 @@ def check_ranges(batch: Batch, lengths: Mapping[str, int]) -> None:
         )
 
 
-def count_rows(batch: Any) -> int:
+def as_arrays(batch: Any) -> Batch:
+    """The batch as a dict of numeric arrays, without the fields that are None."""
     if not isinstance(batch, Mapping) or not batch:
         raise ZooError(
             f"A batch is a dict of arrays, like {{'inputs': x, 'targets': y}}; found {type(batch).__name__}."
         )
+
+    def convert(name: str, leaf: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            array = leaf if hasattr(leaf, "sharding") else np.asarray(leaf)
+            if getattr(array.dtype, "kind", "f") not in "OSU":
+                return array
+        raise ZooError(f"The batch's field {name!r} is not a rectangular array of numbers.")
+
+    return {
+        name: jax.tree.map(functools.partial(convert, name), field, is_leaf=lambda node: isinstance(node, list))
+        for name, field in batch.items()
+        if field is not None
+    }
+
+
+def count_rows(batch: Batch) -> int:
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(dict(batch))}
     if len(sizes) != 1 or sizes == {()}:
         shapes = jax.tree.map(np.shape, dict(batch))

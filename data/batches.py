@@ -2,13 +2,14 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
-from zoo.data.batch import Batch, check_ranges
+from zoo.data.batch import Batch
 from zoo.data.placement import host_rows, host_to_global
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, check_seed, unknown
@@ -24,7 +25,8 @@ class Batches:
     """An iterator of global batches with a position that can be saved.
 
     With a `seed` it never ends, and shuffles anew each epoch. Without one, each loop over it reads every record
-    once, in order, and the last batch is filled up with rows of weight 0.
+    once, in order, and the last batch is filled up with rows of weight 0; only the first loop after `set_state`
+    starts further on.
     """
 
     def __init__(
@@ -50,14 +52,15 @@ class Batches:
             check_seed(seed)
             order = order.shuffle(int(seed)).repeat()
         steps = sys.maxsize // batch_size - 1 if self.endless else -(-records // batch_size)
-        load = functools.partial(_load, order, rows, batch_size, collate, layout)
+        load = functools.partial(_load, order, rows, batch_size, collate)
         self._dataset = grain.MapDataset.range(steps).map(load)
-        self._step = 0
+        self._step, self._restored = 0, False
         self._iterator: grain.DatasetIterator[Batch] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
-        if not self.endless:
+        if not self.endless and not self._restored:
             self._seek(0)
+        self._restored = False
         return self
 
     def __next__(self) -> Batch:
@@ -66,6 +69,7 @@ class Batches:
         if self._iterator is None:
             rest = self._dataset[self._step :].to_iter_dataset(self._reading).map(self._place)
             self._iterator = iter(grain.experimental.ThreadPrefetchIterDataset(rest, prefetch_buffer_size=PREFETCH))
+            self._stop_reading = weakref.finalize(self, self._iterator.close)  # also at exit, while Grain still can
         try:
             batch = next(self._iterator)
         except BaseException:
@@ -86,14 +90,13 @@ class Batches:
                     "Use the same data and settings, or restore without the batches to read these from their start."
                 )
         self._seek(state["step"])
+        self._restored = True
 
     def close(self) -> None:
         """Stop reading ahead. Asking for another batch starts it again."""
-        iterator, self._iterator = getattr(self, "_iterator", None), None
-        if iterator is not None:
-            iterator.close()
-
-    __del__ = close
+        if self._iterator is not None:
+            self._iterator = None
+            self._stop_reading()
 
     def _seek(self, step: int) -> None:
         self.close()
@@ -108,15 +111,6 @@ def check_request(layout: Layout, batch_size: int, split: str) -> None:
         raise unknown("split", split, SPLITS)
 
 
-def _load(
-    order: grain.MapDataset[int],
-    rows: np.ndarray,
-    batch_size: int,
-    collate: Collate,
-    layout: Layout,
-    step: int,
-) -> Batch:
+def _load(order: grain.MapDataset[int], rows: np.ndarray, batch_size: int, collate: Collate, step: int) -> Batch:
     places = (step * batch_size + rows).tolist()
-    batch = collate(np.array([order[place] if place < len(order) else -1 for place in places]), places)
-    check_ranges(batch, layout.lengths)
-    return batch
+    return collate(np.array([order[place] if place < len(order) else -1 for place in places]), places)

@@ -1,11 +1,13 @@
 """Moving batches between hosts and devices."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from zoo.data.batch import check_ranges
 from zoo.sharding.layout import Layout
 
 
@@ -19,8 +21,10 @@ def host_rows(layout: Layout, batch_size: int) -> np.ndarray:
 def host_to_global(tree: Any, layout: Layout) -> Any:
     """Global arrays, split by rows over the batch axes, from the rows that this process's devices hold.
 
-    With one process those are all the rows. A scalar is copied to every device.
+    With one process those are all the rows. A scalar is copied to every device. A batch's ids are checked.
     """
+    if isinstance(tree, Mapping):
+        check_ranges(tree, layout.lengths)
     pieces_here = len(host_rows(layout, layout.replicas))
 
     def place(leaf: Any) -> jax.Array:

@@ -14,7 +14,7 @@ DCN_AXES = ("pp", "dp", "fsdp")
 COMPUTE_AXES = ("tp", "ep")
 RESERVED_AXES = ("pp", "cp")  # in every mesh, but no layer splits its work over them
 
-# A logical axis on "tp" or "ep" is computed in pieces. One on "fsdp" is where a parameter is preferably cut for storage.
+# A logical axis on "tp" or "ep" is computed in pieces. One on "fsdp" is where storage is preferably cut.
 RULES: Mapping[str, str | None] = {
     "vocab": "tp",
     "heads": "tp",
@@ -154,7 +154,7 @@ def from_sizes(text: str, granules: int, per_granule: int) -> Preset:
         left //= dcn[axis]
     if left > 1:
         raise ZooError(
-            f"{text!r} would take tp or ep across the slow network: there are {granules} granules of {per_granule} devices. "
+            f"{text!r} would take tp or ep across the slow network, with {granules} granules of {per_granule}. "
             f"Use an ep x tp that divides {per_granule}."
         )
     return Preset(ici, dcn, zero, name=text)

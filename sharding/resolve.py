@@ -125,7 +125,7 @@ def _check_split(mesh_axis: str, size: int, tensors: Mapping[str, Tensor], rules
                 spec = tuple(mesh_axis if name == axis else None for name in tensor.axes)
                 working = ", ".join(map(str, _sizes(mesh_axis, tensors, rules, per_granule)))
                 raise ZooError(
-                    f"{mesh_axis}={size} does not divide the axis {axis!r} of {path} (shape {tensor.shape}, spec {spec})."
+                    f"{mesh_axis}={size} does not divide {axis!r} in {path} (shape {tensor.shape}, spec {spec})."
                     f" Sizes that work on these devices: {working}. The preset {mesh_axis!r} takes the largest."
                 )
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import flax
 import jax
 from flax import nnx
 
@@ -103,7 +104,10 @@ def shared_layout(params: Iterable[nnx.Variable]) -> Layout:
 
 def _build(factory: Callable[[], M]) -> M:
     with nnx.use_eager_sharding(False):  # Flax would look for mesh axes that bear the logical names
-        model = factory()
+        try:
+            model = factory()
+        except flax.errors.TraceContextError:
+            raise ZooError("The factory must make its own nnx.Rngs, like lambda: MyModel(nnx.Rngs(0)).") from None
     if not isinstance(model, nnx.Module):
         raise ZooError(f"The factory must return an nnx.Module, but returned a {type(model).__name__}.")
     return model

@@ -67,7 +67,7 @@ def bench(
     }
     rows, batch = [], inputs.random_batch(batch_size)
     for preset in presets:
-        row = {"preset": label(preset), **dict.fromkeys((*FIGURES, "reason")), **shared}
+        row: Row = {"preset": label(preset), **dict.fromkeys((*FIGURES, "reason")), **shared}
         try:
             with no_compilation_cache():
                 row.update(_time(found, preset, asked, batch, tokens))

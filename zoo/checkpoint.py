@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ class Writer:
     """Writes one checkpoint at a time, in the background."""
 
     def __init__(self) -> None:
-        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._orbax: ocp.AsyncCheckpointer | None = None
         self._path: epath.Path | None = None
 
     def start(
@@ -79,16 +80,38 @@ class Writer:
         for name, arrays in {"weights": values(model, WEIGHTS), **groups}.items():
             items[name] = ocp.args.StandardSave(traverse_util.unflatten_dict(dict(arrays), sep="/"))
         self._path = path
-        try:
+        with self._writing():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._orbax = self._orbax or ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
             self._orbax.save(path, args=ocp.args.Composite(**items))
-        except OSError as error:
-            raise ZooError(f"Could not write the checkpoint {path}: {error}") from error
+            _UNFINISHED.add(self)
 
     def wait(self) -> None:
+        _UNFINISHED.discard(self)
+        if self._orbax:
+            with self._writing():
+                self._orbax.wait_until_finished()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            self._orbax.wait_until_finished()
+            yield
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
+            self._orbax = None  # the next save starts afresh
             raise ZooError(f"Could not write the checkpoint {self._path}: {error}") from error
+
+
+_UNFINISHED: set[Writer] = set()
+
+
+def _finish_saves() -> None:
+    while _UNFINISHED:
+        _UNFINISHED.pop().wait()
+
+
+# Orbax writes through thread pools, which Python closes before `atexit` handlers run. These hooks run last in, first
+# out, so this one comes before that of `concurrent.futures`, which Orbax has imported.
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class ZooError(Exception):
@@ -16,9 +17,11 @@ def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> Zo
     return ZooError(f"Unknown {kind} {name!r}.{guess} The choices are: {', '.join(known)}. {hint}".strip())
 
 
-def check_int(name: str, value: object, least: int = 1) -> None:
+def check_int(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python int, which a NumPy integer is not."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise ZooError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return value.__index__()
 
 
 def check_number(name: str, value: object, below: float = float("inf")) -> None:
@@ -27,7 +30,7 @@ def check_number(name: str, value: object, below: float = float("inf")) -> None:
         raise ZooError(f"{name} must be a number of at least 0{limit}, not {value!r}.")
 
 
-def check_seed(seed: int) -> None:
-    check_int("The seed", seed, least=0)
-    if seed >= 2**32:
+def check_seed(seed: int) -> int:
+    if check_int("The seed", seed, least=0) >= 2**32:
         raise ZooError(f"The seed must be below 2**32, not {seed}.")
+    return int(seed)

@@ -54,8 +54,8 @@ def shard(
 ) -> M:
     """What `load` does, for the NNX model that `factory()` builds. The factory is traced, never run on real arrays.
 
-    `checkpoint` is one of the zoo's, or a plain Orbax checkpoint of that model's state. `rules` send new logical axes to
-    "tp", "ep", "fsdp" or None.
+    `checkpoint` is one of the zoo's, or a plain Orbax checkpoint of that model's state. `rules` send new logical
+    axes to "tp", "ep", "fsdp" or None.
     """
     if isinstance(factory, nnx.Module) or not callable(factory):
         raise ZooError("zoo.shard takes a function that builds the model: zoo.shard(lambda: MyModel(nnx.Rngs(0))).")

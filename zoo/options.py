@@ -21,8 +21,7 @@ class StepOptions:
     """Weights for the model that SOURCE names: a run of the zoo's, or a plain Orbax checkpoint."""
 
     def __post_init__(self) -> None:
-        check_int("microbatches", self.microbatches)
-        self._check_counts("batch_size", "seq_len")
+        self._check_counts("microbatches", "batch_size", "seq_len")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -35,7 +34,7 @@ class StepOptions:
     def _check_counts(self, *names: str, least: int = 1) -> None:
         for name in names:
             if getattr(self, name) is not None:
-                check_int(name, getattr(self, name), least)
+                object.__setattr__(self, name, check_int(name, getattr(self, name), least))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,7 +75,7 @@ class TrainOptions(StepOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts("steps")
-        self._check_counts("warmup", "eval_every", "save_every", least=0)
+        self._check_counts("warmup", "eval_every", "save_every", "seed", least=0)
         check_seed(self.seed)
         for name in ("lr", "weight_decay", "clip"):
             if getattr(self, name) is not None:

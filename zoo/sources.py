@@ -56,7 +56,7 @@ class Source:
     @classmethod
     def find(cls, source: SourceLike, overrides: Mapping[str, Any], checkpoint: PathLike | None = None) -> "Source":
         if entry := _entry(source):
-            name = getattr(entry.config, "name", source)
+            name = getattr(entry.config, "name", str(source))
             found = cls(name, entry.config, entry.recipe, None if checkpoint is None else _weights(checkpoint))
         elif not isinstance(source, str | os.PathLike):
             raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
@@ -97,7 +97,7 @@ class Source:
         return model
 
     def factory(self, seed: int) -> Callable[[], Any]:
-        check_seed(seed)
+        seed = check_seed(seed)
         return lambda: self.config.build(nnx.Rngs(seed))
 
     def inputs(self, seq_len: int | None = None) -> Inputs:

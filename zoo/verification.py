@@ -1,4 +1,4 @@
-"""`zoo.verify`: proof, on the user's model and hardware, that a preset leaves the gradients as they are on one device."""
+"""`zoo.verify`: proof, on the user's model and hardware, that each preset gives one device's gradients."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 from zoo.checkpoint import WEIGHTS
-from zoo.data.batch import Batch, count_rows
+from zoo.data.batch import Batch, as_arrays, count_rows
 from zoo.data.placement import from_whole, global_to_host
 from zoo.errors import ZooError
 from zoo.options import VerifyOptions
@@ -55,7 +55,7 @@ def verify(
     """
     asked = VerifyOptions.of(options)
     found, presets = Source.find(source, set or {}, asked.checkpoint), chosen(asked.presets)
-    batch = _uneven_batch(found, asked) if batch is None else batch
+    batch = _uneven_batch(found, asked) if batch is None else as_arrays(batch)
     count_rows(batch)
 
     def gradients(model: nnx.Module, microbatches: int) -> tuple[float, Arrays]:
@@ -73,9 +73,7 @@ def verify(
         weights = _perturbed(alone)
         expected = gradients(alone, 1)
         del alone
-        if not all(np.isfinite(x).all() for x in expected[1].values()) or not any(
-            x.any() for x in expected[1].values()
-        ):
+        if not 0 < sum(float(np.abs(x).sum()) for x in expected[1].values()) < math.inf:
             raise ZooError("On one device the gradient is zero or not finite, so there is nothing to compare with.")
         for preset in presets:
             row = {"preset": label(preset), **dict.fromkeys(("ok", "error", "tensor", "loss_error", "mesh", "reason"))}

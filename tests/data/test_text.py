@@ -65,6 +65,13 @@ def test_validation_counts_each_target_of_the_last_tenth_once_in_every_pass(coun
         assert np.concatenate(counted).tolist() == list(range(903, 1003))
 
 
+def test_a_single_pass_goes_on_from_a_restored_position(counting):
+    first, second = (zoo.data.text(counting, layout(), seq_len=10, batch_size=8, repeat=False) for _ in range(2))
+    take(first, 3)
+    second.set_state(first.get_state())
+    assert take(second, 1)[0, 0, 0] == 240
+
+
 def test_several_token_files_read_as_one(counting, tmp_path):
     for name, part in zip("abc", np.split(np.fromfile(counting, "<u2"), [333, 337]), strict=True):
         part.tofile(tmp_path / f"part-{name}.bin")
@@ -88,6 +95,13 @@ def test_an_id_past_the_vocabulary_is_refused_in_the_batch_that_holds_it(countin
 def test_bad_options_are_refused(counting, options, message):
     with pytest.raises(zoo.ZooError, match=message):
         zoo.data.text(counting, layout(), **{"seq_len": 10, "batch_size": 8, **options})
+
+
+def test_placing_a_batch_checks_its_ids():
+    with pytest.raises(zoo.ZooError, match="id 500 in targets"):
+        zoo.data.host_to_global(
+            {"inputs": np.ones((8, 2), int), "targets": np.full((8, 2), 500)}, layout(vocab_size=500)
+        )
 
 
 def test_a_tree_goes_to_the_devices_and_back():

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import TINY, assert_same_gradients, gradients, make_batch, tiny, weights_of
+from helpers import TINY, assert_same_gradients, gradients, image_batch, make_batch, tiny, weights_of
 
 import zoo
 from zoo.sharding import Preset
@@ -25,6 +25,29 @@ def on_one_device():
 @pytest.mark.parametrize("preset", [*zoo.list_presets(), "dp=2,fsdp=2,tp=2,zero=1"])
 def test_raw_gradients_equal_one_devices(preset, microbatches, capfd):
     assert_same_gradients(gradients(tiny(preset), BATCH, microbatches=microbatches), on_one_device())
+    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
+
+
+@functools.cache
+def family_on_one_device(name):
+    batch = image_batch() if name == "mixer-nano" else BATCH
+    return batch, gradients(tiny(devices=1, name=name), batch)
+
+
+def family_cases():
+    """Every pair runs; the fast suite takes those with a code path of their own."""
+    mixed = "fsdp=2,ep=2,tp=2"
+    fast = {"llama-nano": ["tp", "hybrid"], "mixer-nano": ["tp", mixed], "moe-nano": ["ep", "tp", mixed]}
+    for name, quick in fast.items():
+        for preset in [*zoo.list_presets(), mixed, *(["dp=2,ep=4,zero=1", "dp=2,ep=4,zero=3"] * (name == "moe-nano"))]:
+            yield pytest.param(name, preset, 2, marks=() if preset in quick else pytest.mark.slow)
+        yield pytest.param(name, mixed, 1, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "preset", "microbatches"), list(family_cases()))
+def test_the_other_families_match_one_device_too(name, preset, microbatches, capfd):
+    batch, expected = family_on_one_device(name)
+    assert_same_gradients(gradients(tiny(preset, name=name), batch, microbatches=microbatches), expected)
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
 

@@ -57,8 +57,16 @@ def make_batch(rows=32, seq=16, vocab=200, *, seed=0, packed=False):
     return batch
 
 
+def image_batch(rows=32):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (rows, 16, 16, 3), np.uint8)
+    return {"inputs": pixels, "targets": rng.integers(0, 10, rows), "weights": make_batch(rows)["weights"][:, 0]}
+
+
 def attention_inputs(seq, packed, head_dim=16):
-    q, k, v, dy = np.random.default_rng(0).standard_normal((4, 2, seq, 2, head_dim), np.float32)
+    """Four query heads; packed cases have two key-value heads."""
+    q, k, v, dy = np.random.default_rng(0).standard_normal((4, 2, seq, 4, head_dim), np.float32)
+    k, v = (k[:, :, :2], v[:, :, :2]) if packed else (k, v)
     return q, k, v, dy, make_batch(2, seq, packed=packed).get("segments")
 
 

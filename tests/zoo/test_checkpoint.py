@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 
 import jax
@@ -84,6 +85,8 @@ def test_save_writes_a_model_alone_and_never_over_anything(tmp_path, monkeypatch
     np.testing.assert_equal(weights_of(loaded), weights_of(model))
     with pytest.raises(zoo.ZooError, match="weights only"):
         zoo.Trainer(loaded, optax.sgd(0.1)).restore("model")
+    with pytest.raises(zoo.ZooError, match="does not continue"):
+        zoo.Trainer(loaded, optax.sgd(0.1)).save("model")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +129,29 @@ def test_an_unfinished_save_is_passed_over_and_can_be_made_again(corpus, copy):
     trainer.save(copy, batches)
     trainer.save(copy, batches)
     np.testing.assert_equal(weights_of(zoo.load(copy)), weights_of(trainer.model))
+
+
+def test_a_save_that_failed_can_be_made_again(corpus, copy):
+    trainer, batches = start(corpus)
+    trainer.restore(copy, batches)
+    advance(trainer, batches, 1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # like a full disk
+    try:
+        with pytest.raises(zoo.ZooError, match="Could not write"):
+            trainer.save(copy, batches)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    trainer.save(copy, batches)
+    np.testing.assert_equal(weights_of(zoo.load(copy)), weights_of(trainer.model))
+
+
+def test_other_weights_for_a_saved_step_are_refused_rather_than_dropped(corpus, copy):
+    trainer, _ = start(corpus)
+    trainer.restore(copy)
+    trainer.model.norm.scale[...] += 1
+    with pytest.raises(zoo.ZooError, match="holds step 2 already"):
+        trainer.save(copy)
 
 
 def test_a_newer_format_is_refused(copy):

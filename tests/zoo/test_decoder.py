@@ -86,6 +86,28 @@ def test_parameter_counts_are_gpt2s_and_leave_out_the_padding(name, count):
     assert model.embedding.table.shape[0] == 50304
 
 
+@pytest.mark.parametrize("name", zoo.list_models())
+def test_the_listed_count_is_that_of_the_real_shapes(name):
+    published = {"llama-135m": 134_515_008, "llama-8b": 8_030_261_248, "moe-8x7b": 46_702_792_704}
+    published |= {"mixer-s16": 18_528_264, "mixer-b16": 59_880_472, "mixer-l16": 208_196_168}
+    model = abstract("hybrid", name=name)
+    assert zoo.layout_of(model).parameters == model.config.parameters == published.get(name, model.config.parameters)
+
+
+def test_moe_small_costs_a_token_what_gpt_small_does():
+    moe, dense = (abstract(name=name).config.flops_per_example(1024) for name in ("moe-small", "gpt-small"))
+    assert moe == pytest.approx(dense, rel=0.001)
+
+
+def test_rotary_positions_tell_the_order_and_start_again_in_each_document():
+    model, tokens = tiny("tp", name="llama-nano", tied=False), make_batch(2, 16)["inputs"]
+    packed = model(tokens, np.repeat([[3, 5]] * 2, 8, axis=1))
+    np.testing.assert_allclose(packed.reshape(4, 8, -1), model(tokens.reshape(4, 8)), atol=1e-5)
+    swapped = tokens[:, [1, 0, *range(2, 16)]]  # with no positions, one layer could not tell
+    flat = tiny(devices=1, name="llama-nano", layers=1)
+    assert np.abs(flat(swapped)[:, -1] - flat(tokens)[:, -1]).max() > 1e-5
+
+
 def test_flops_match_a_count_on_paper():
     layer = 2 * 768 * (4 * 768 + 2 * 3072) + 2 * 2 * 768 * 1024 // 2
     assert abstract(name="gpt-small").config.flops_per_example(1024) == 1024 * 3 * (12 * layer + 2 * 768 * 50257)

@@ -1,10 +1,19 @@
-"""The CUDA paths against the plain ones. Run with `JAX_PLATFORMS=cuda pytest -m gpu`."""
+"""The CUDA paths against the plain ones. Run with `JAX_PLATFORMS=cuda,cpu pytest -m gpu`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import attention_inputs, gradients, make_batch, perturb, relative_error
+from helpers import (
+    assert_same_gradients,
+    attention_inputs,
+    gradients,
+    image_batch,
+    make_batch,
+    perturb,
+    relative_error,
+    tiny,
+)
 
 import zoo
 from zoo.layers import kernels
@@ -46,3 +55,12 @@ def test_one_token_prompts_run():
     model = zoo.load("gpt-nano")
     tokens = np.arange(8)[None]
     np.testing.assert_allclose(model(tokens[:, :1])[:, 0], model(tokens)[:, 0], atol=2e-2)
+
+
+@pytest.mark.parametrize("name", ["llama-nano", "moe-nano", "mixer-nano"])
+def test_the_other_families_match_the_cpu_in_float32_and_train_in_bfloat16(name):
+    batch = image_batch() if name == "mixer-nano" else make_batch()
+    with jax.default_matmul_precision("highest"):
+        got = gradients(tiny(devices=1, name=name, dtype="float32"), batch)
+    assert_same_gradients(got, gradients(tiny(devices=jax.devices("cpu")[:1], name=name), batch))
+    assert gradients(tiny(devices=1, name=name), batch)[0] == pytest.approx(got[0], rel=1e-2)

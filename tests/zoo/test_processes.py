@@ -22,6 +22,7 @@ def run(*command, cwd, **env):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     result = subprocess.run(command, cwd=cwd, env={**clean, **env}, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
     return result.stdout
 
 
@@ -45,6 +46,18 @@ def test_the_default_command_trains_without_data_and_fills_the_compilation_cache
     last = json.loads(run(sys.executable, "-m", "zoo", "train", *flags, cwd=tmp_path, ZOO_CACHE="cache"))
     assert (last["step"], last["out"]) == (2, "runs/gpt-nano")
     assert list(tmp_path.glob("cache/compiled/jit_step*"))
+
+
+def test_a_script_may_end_with_a_save_in_flight_and_its_batches_open(tmp_path, corpus):
+    script = f"""
+import optax, zoo
+model = zoo.load("gpt-nano", layers=1, width=32)
+batches = zoo.data.text({str(corpus)!r}, zoo.layout_of(model), seq_len=8, batch_size=2)
+next(batches)
+zoo.Trainer(model, optax.adam(0.1)).save("run", batches, wait=False)
+"""
+    run(sys.executable, "-c", script, cwd=tmp_path)
+    assert zoo.load(tmp_path / "run").config.width == 32
 
 
 @pytest.mark.slow

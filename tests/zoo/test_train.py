@@ -90,6 +90,25 @@ def test_a_tokenizer_sets_the_vocabulary_and_travels_with_the_checkpoint(corpus,
         zoo.train(tmp_path / "a", out=tmp_path / "c", tokenizer="bytes", **shared)
 
 
+def test_a_bad_id_in_the_validation_data_does_not_cost_the_run(tmp_path, capsys):
+    np.append(np.arange(3000) % 256, 300).astype("<u2").tofile(tmp_path / "a.bin")
+    assert main(command(tmp_path / "a.bin", tmp_path / "run", "--save-every", "0")) == 2
+    assert "Step 12 is saved" in capsys.readouterr().err
+    assert len(metrics(tmp_path / "run")) == 12
+    assert (tmp_path / "run/checkpoints/12").is_dir()
+
+
+def test_a_moe_run_logs_its_extra_losses_and_each_experts_load(corpus, tmp_path):
+    small = {"layers": 1, "width": 32, "seq_len": 16, "mlp_width": 8}
+    zoo.train("moe-nano", preset="ep", data=corpus, out=tmp_path, steps=np.int64(2), set=small, quiet=True)
+    last = metrics(tmp_path)[-1]
+    assert np.shape(last["expert_load"]) == (1, 8)
+    assert np.sum(last["expert_load"]) == pytest.approx(1, abs=1e-4)
+    assert last["balance_loss"] == pytest.approx(1, abs=0.1)
+    assert last["z_loss"] == pytest.approx(np.log(8) ** 2, abs=0.3)
+    assert zoo.load(tmp_path, "hybrid")([[1, 2, 3]]).shape == (1, 3, 256)
+
+
 def test_a_diverged_run_stops_before_it_saves(corpus, tmp_path, capsys):
     assert main(command(corpus, tmp_path, "--lr", "1e30")) == 2
     assert "diverged at step" in capsys.readouterr().err
@@ -99,6 +118,7 @@ def test_a_diverged_run_stops_before_it_saves(corpus, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--warmup", "3"], "warmup was None, now 3"),
         (["--seed", "1"], "different run: seed was 0, now 1"),
         (["--batch-size", "16"], "batch_size was 8, now 16"),
         (["--set", "layers=2"], "model.layers was 1, now 2"),

@@ -96,7 +96,10 @@ def test_decay_follows_the_logical_axes_not_the_rank():
     assert nnx.Optimizer(model, zoo.optimizer(model), wrt=nnx.Param).opt_state
 
 
-@pytest.mark.parametrize("tx", [optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.MultiSteps(optax.lion(1e-2), 1)])
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.MultiSteps(optax.lion(1e-2), 1), optax.polyak_sgd(0.1)],
+)
 def test_optimizers_with_other_kinds_of_state_train(tx):
     trainer = zoo.Trainer(tiny("hybrid", layers=1), tx)
     losses = [float(trainer.step(make_batch())["loss"]) for _ in range(3)]
@@ -114,6 +117,7 @@ def test_optimizers_with_other_kinds_of_state_train(tx):
         (lambda b: {"inputs": b["inputs"]}, "inputs and targets"),
         (lambda b: {**b, "weights": b["weights"][:, :3]}, "weights has shape"),
         (lambda b: {**b, "targets": b["targets"][:8]}, "same number of rows"),
+        (lambda b: {**b, "weights": ["a"] * 32}, "'weights' is not a rectangular array"),
         (lambda b: (b["inputs"], b["targets"]), "A batch is a dict"),
     ],
 )

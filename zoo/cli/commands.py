@@ -36,7 +36,7 @@ def _list(command: List) -> int:
     if command.json:
         print(json.dumps({"models": models, "presets": presets}, indent=2))
         return 0
-    _table(("model", *shape), ([m["name"], *(f"{m[key]:,}" if m[key] else "-" for key in shape)] for m in models))
+    _table(("model", *shape), ([str(m["name"]), *(f"{m[key]:,}" if m[key] else "-" for key in shape)] for m in models))
     print("\npreset", *(f"{preset['name']:<8}{preset['summary']}" for preset in presets), sep="\n")
     print("\nSizes work too: --preset fsdp=4,tp=2 or --preset dp=-1,tp=2,zero=1")
     return 0

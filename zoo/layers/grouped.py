@@ -45,10 +45,14 @@ class Tiled:
         x, dy = _pad_rows(x, tile), _pad_rows(dy, tile)
 
         def group(own: Any) -> jax.Array:
-            def part(index: Any) -> jax.Array:
-                return contract(_tile(x, *own, index, tile), _tile(dy, *own, index, tile), (0, 0), jnp.float32)
+            start, size = own
 
-            return lax.fori_loop(1, -(-own[1] // tile), lambda index, total: total + part(index), part(0))
+            def part(index: Any) -> jax.Array:
+                return contract(
+                    _tile(x, start, size, index, tile), _tile(dy, start, size, index, tile), (0, 0), jnp.float32
+                )
+
+            return lax.fori_loop(1, -(-size // tile), lambda index, total: total + part(index), part(0))
 
         return lax.map(group, (jnp.cumsum(sizes) - sizes, sizes))
 

@@ -24,6 +24,12 @@ def default_chunk(platform: str, tokens: int, vocab: int) -> int:
     return -(-tokens // chunks)
 
 
+def nan_if_outside(ids: jax.Array, count: int) -> jax.Array:
+    """Added to a loss, it shows ids that escaped the host's check, and leaves the gradient finite."""
+    ids = ids.astype(jnp.int32)
+    return jnp.where(jnp.all((ids >= 0) & (ids < count)), 0, jnp.nan)
+
+
 def first_row(table: jax.Array, axes: Axes) -> jax.Array | int:
     """The id of the first row in this device's slice of the table."""
     return lax.axis_index(axes) * len(table) if axes else 0

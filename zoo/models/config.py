@@ -30,7 +30,7 @@ class Config:
                 if value not in self.choices[name]:
                     raise unknown(f"{name} setting", value, self.choices[name])
             elif field.type in (int, int | None):
-                check_int(name, value, least=0 if field.default == 0 else 1)
+                object.__setattr__(self, name, check_int(name, value, least=0 if field.default == 0 else 1))
             elif field.type is float:
                 check_number(name, value, below=1 if name.endswith("dropout") else float("inf"))
             elif not isinstance(value, bool):

@@ -10,12 +10,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from zoo import layers
-from zoo.data.batch import check_length, check_tokens
+from zoo.data.batch import check_length, check_like, check_tokens
 from zoo.layers import dropout, grouped
 from zoo.layers.attention import positions
 from zoo.layers.base import split_key
 from zoo.layers.embedding import Vocabulary
 from zoo.layers.kernels import Segments
+from zoo.layers.loss import nan_if_outside
 from zoo.layers.stack import describe_stack
 from zoo.models.base import Key, Model
 from zoo.models.config import DecoderConfig
@@ -74,13 +75,15 @@ class Decoder(Model):
 
     def __call__(self, inputs: Tokens, segments: Segments = None) -> Float[Array, "batch seq vocab"]:
         """Float32 logits for the token after each position."""
-        return self._logits(self._checked(inputs), segments, self._key())
+        inputs = self._checked(inputs)
+        return self._logits(inputs, check_like("segments", segments, inputs), self._key())
 
     def loss(self, batch: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, Sums]:
         """The sum to minimise, its weight and the metrics, without ever forming the whole batch's logits."""
-        inputs, targets = self._checked(batch["inputs"]), batch["targets"]
-        weights = batch["weights"] if "weights" in batch else jnp.ones(targets.shape, jnp.float32)
-        total, metrics = self._loss(inputs, targets, weights, batch.get("segments"), self._key())
+        inputs = self._checked(batch["inputs"])
+        targets, weights, segments = (check_like(n, batch.get(n), inputs) for n in ("targets", "weights", "segments"))
+        weights = jnp.ones(inputs.shape, jnp.float32) if weights is None else weights
+        total, metrics = self._loss(inputs, targets, weights, segments, self._key())
         return total, jnp.sum(weights, dtype=jnp.float32), metrics
 
     def describe(self, seq_len: int) -> dict[str, str]:
@@ -105,9 +108,7 @@ class Decoder(Model):
         c = self.config
         x, head, routing = self._hidden(inputs, segments, weights, key)
         total = head.cross_entropy(x, targets, weights, c.loss_chunk)
-        # Ids in a batch that was put on the devices by hand escape the host's check. The loss shows them.
-        ids = jnp.stack([inputs, jnp.where(weights == 0, 0, targets)]).astype(jnp.int32)
-        total += jnp.where(jnp.all((ids >= 0) & (ids < c.vocab_size)), 0, jnp.nan)
+        total += nan_if_outside(jnp.stack([inputs, jnp.where(weights == 0, 0, targets)]), c.vocab_size)
         if not routing:
             return total, {}
         balance, z = routing["balance_loss"].mean(), routing["z_loss"].mean()  # over the layers

@@ -29,11 +29,8 @@ class RunFolder:
         if self.stored is None:
             return
         was, now = self.stored["identity"], json.loads(json.dumps(identity))
-        changes = [
-            f"{name} was {was.get(name)}, now {now.get(name)}"
-            for name in {**now, **was}
-            if was.get(name) != now.get(name)
-        ]
+        changed = [name for name in {**now, **was} if was.get(name) != now.get(name)]
+        changes = [f"{name} was {was.get(name)}, now {now.get(name)}" for name in changed]
         if changes:
             raise ZooError(
                 f"{self.path} holds a different run: {'; '.join(changes)}.\n"
@@ -58,8 +55,8 @@ class RunFolder:
             self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
         )  # a kill may cut the last
         try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
+            return sorted((json.loads(line) for line in lines if line.strip()), key=lambda row: int(row["step"]))
+        except (ValueError, KeyError, TypeError) as error:
             raise ZooError(f"{self._metrics} is damaged ({error}). Mend it, or move it away to go on.") from None
 
     def _read_config(self) -> dict[str, Any] | None:

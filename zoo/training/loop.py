@@ -49,6 +49,8 @@ def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
     next(setup.batches)  # ids that the model lacks most likely show in the first batch, before any compile
     setup.batches.set_state(position)
     if not resume:
+        if setup.folder.stored:
+            display.say("restarted", "this run has no checkpoint, so it and its metrics start again")
         setup.source.fill(model, options.seed)
         return Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
     initialize(model, setup.source.factory(options.seed), nnx.RngState)
@@ -94,7 +96,9 @@ def _keeping_progress(setup: Setup, trainer: Trainer, log: MetricsLog) -> Iterat
         log.drain()
         log.write()
         trainer.save(setup.folder.path, setup.batches)
-        raise ZooError(f"{error}\nThe run is saved at step {trainer.steps}.") from None
+        raise ZooError(
+            f"{error}\nStep {trainer.steps} is saved. With other data, go on from this run as SOURCE."
+        ) from None
 
 
 def _validate(setup: Setup, trainer: Trainer) -> dict[str, float]:

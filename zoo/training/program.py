@@ -11,6 +11,7 @@ from flax import nnx
 
 from zoo.data.batch import Batch, check_fields
 from zoo.errors import ZooError
+from zoo.layers.loss import nan_if_outside
 from zoo.models.registry import is_zoo_model
 from zoo.sharding.collectives import constrain
 from zoo.sharding.layout import to_cuts
@@ -31,8 +32,10 @@ def default_loss(model: Any, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
     if logits.shape[:-1] != targets.shape:
         raise ZooError(f"Logits of shape {logits.shape} do not fit targets of {targets.shape}. Pass Trainer(loss=...).")
     weights = batch.get("weights", jnp.ones(targets.shape, jnp.float32))
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), jnp.where(weights, targets, 0))
-    return jnp.sum(losses * weights), jnp.sum(weights), {"accuracy": jnp.sum((logits.argmax(-1) == targets) * weights)}
+    targets = jnp.where(weights == 0, 0, targets)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), targets)
+    total = jnp.sum(losses * weights) + nan_if_outside(targets, logits.shape[-1])
+    return total, jnp.sum(weights), {"accuracy": jnp.sum((logits.argmax(-1) == targets) * weights)}
 
 
 def _to_sums(result: Any) -> Sums:
@@ -50,7 +53,8 @@ class Program:
     def __init__(
         self, model: nnx.Module, tx: optax.GradientTransformation, loss: Loss, microbatches: int, trains: bool
     ) -> None:
-        self.tx, self.loss, self.microbatches, self.layout = tx, loss, microbatches, layout_of(model)
+        self.tx = optax.with_extra_args_support(tx)  # some, like reduce_on_plateau, want the loss
+        self.loss, self.microbatches, self.layout = loss, microbatches, layout_of(model)
         self.accumulate = accumulate_per_replica if self._reduces_once(model) else accumulate
         view = nnx.clone(model)
         (view.train if trains else view.eval)()
@@ -77,7 +81,7 @@ class Program:
         grads, sums, state = self.accumulate(forward, self.layout, self.microbatches, params, state, batch)
         grads = jax.tree.map(sums.mean, grads)
         shards = self._for_optax(params)
-        updates, opt_state = self.tx.update(self._for_optax(grads), opt_state, shards)
+        updates, opt_state = self.tx.update(self._for_optax(grads), opt_state, shards, value=sums.mean(sums.loss))
         # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
         updated = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(optax.apply_updates(shards, updates))}
         metrics = {**sums.report(), "grad_norm": optax.tree.norm(grads)}
@@ -95,7 +99,9 @@ class Program:
         safe = replicas == self.layout.mesh.size or (
             self.loss is default_loss and is_zoo_model(model) and hasattr(model, "loss")
         )
-        return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe
+        # Replicas that run alone can pool random counters and batch statistics, but no state of unknown meaning.
+        unknown = variables(model, nnx.Variable, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
+        return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe and not unknown
 
     def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
         stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self.stock.items()}

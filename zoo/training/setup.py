@@ -49,9 +49,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
     source = Source.find(name, overrides, options.checkpoint)
     folder = RunFolder(options.out or _default_out(source))
     if source.checkpoint and source.checkpoint.path.is_relative_to(absolute(folder.path)):
-        raise ZooError(
-            f"{folder.path} is both SOURCE and --out. To resume, repeat the first command; else change --out."
-        )
+        raise ZooError(f"{folder.path} is both SOURCE and --out. Change --out, or repeat the first command.")
 
     def plan(source: Source) -> tuple[Any, int]:
         model = source.abstract(options.preset, dtype=options.dtype)
@@ -70,7 +68,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
     layout, recipe = layout_of(model), source.recipe
     batches, validation = feed.batches(layout, batch_size, options.seed)
 
-    steps = options.steps or recipe.steps
+    steps, asked_warmup = options.steps or recipe.steps, options.warmup
     options = dataclasses.replace(
         options,
         batch_size=batch_size,
@@ -87,6 +85,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
     config = source.config.fields()
     identity = {
         "source": source.name,
+        "warmup": asked_warmup,  # the default follows --steps, which may grow
         **{f"model.{key}": value for key, value in config.items() if key not in source.config.tuning},
         **{key: value for key, value in batches.get_state().items() if key != "step"},
         **{key: getattr(options, key) for key in ("checkpoint", "lr", "weight_decay", "clip")},

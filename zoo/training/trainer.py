@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from flax import nnx
 
 from zoo import checkpoint
 from zoo.checkpoint import WEIGHTS, Checkpoint
-from zoo.data.batch import Batch, check_ranges, count_rows
+from zoo.data.batch import Batch, as_arrays, check_ranges, count_rows
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
 from zoo.sharding.variables import assign, layout_of, path_of, values, variables
@@ -49,7 +50,8 @@ class Trainer:
         self._microbatches = microbatches
         self._params, self._state = variables(model, nnx.Param), variables(model, nnx.Not(nnx.Param))
         self._writer: checkpoint.Writer | None = None
-        self._runs: dict[str, int] = {}  # the folders that this trainer saved to or resumed from, and at which step
+        self._runs: dict[str, set[int]] = {}  # by folder, the steps that this trainer saved or resumed from
+        self._on_disk: tuple[list[weakref.ref], Any] = ([], None)  # the arrays and data position as last saved
 
         program = Program(model, tx, loss or default_loss, microbatches, self._trains)
         params, _ = self._arrays()
@@ -79,9 +81,10 @@ class Trainer:
 
     def lower(self, batch: Batch) -> jax.stages.Lowered:
         """The step for batches like this one, which may consist of `jax.ShapeDtypeStruct`s."""
+        batch = as_arrays(batch)
         self._layout.check_batch(count_rows(batch), self._microbatches)
         like = functools.partial(jax.ShapeDtypeStruct, sharding=self._layout.batch_sharding)
-        shapes = jax.tree.map(lambda x: like(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)), dict(batch))
+        shapes = jax.tree.map(lambda x: like(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)), batch)
         return self._step.lower(*self._arrays(), self.opt_state, shapes)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
@@ -100,20 +103,22 @@ class Trainer:
         return {name: value.tolist() for name, value in _add(totals, pending).report().items()}
 
     def save(self, path: PathLike, batches: Any = None, *, wait: bool = True) -> None:
-        """Add a checkpoint of this step to the run folder `path`, with the position and tokenizer or classes of `batches`.
+        """Save this step in the run folder `path`, with the position and tokenizer or classes of `batches`.
 
         With `wait=False` the files are written while training goes on; `wait()` blocks until they are whole.
         """
-        run = os.fspath(checkpoint.absolute(path))
+        run = checkpoint.absolute(path)
         self._writer = self._writer or checkpoint.Writer()
         self.wait()
-        saved = checkpoint.saved_steps(run)
-        if saved and self._runs.get(run) != saved[-1]:
+        saved, ours = checkpoint.saved_steps(run), self._runs.setdefault(str(run), set())
+        if (saved and (saved[-1] not in ours or saved[-1] > self.steps)) or (run / "meta").exists():
             raise ZooError(
-                f"{os.fspath(path)} holds checkpoints up to step {saved[-1]} that this trainer does not continue. "
-                "Resume from them with restore(), or save to another folder."
+                f"{os.fspath(path)} holds a checkpoint that this trainer does not continue. "
+                "Save to another folder, or resume from it with restore()."
             )
+        position = None if batches is None else _resumable(batches).get_state()
         if self.steps not in saved:
+            ours.add(self.steps)
             self._writer.start(
                 checkpoint.step_path(run, self.steps),
                 self.model,
@@ -121,9 +126,14 @@ class Trainer:
                 self._training_state(),
                 step=self.steps,
                 classes=getattr(batches, "classes", None),
-                data=None if batches is None else _resumable(batches).get_state(),
+                data=position,
             )
-            self._runs[run] = self.steps
+            self._remember(position)
+        elif not self._unchanged(position):
+            raise ZooError(
+                f"{os.fspath(path)} holds step {self.steps} already, with other weights or another data position. "
+                "It will not be overwritten: save to another folder, or after another step."
+            )
         if wait:
             self.wait()
 
@@ -151,8 +161,17 @@ class Trainer:
                 read["random"][name] = jax.random.wrap_key_data(read["random"][name], impl=jax.random.key_impl(x))
         assign(self.model, {**read["weights"], **read["random"]})
         self.opt_state = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], self.opt_state)
-        self.steps = self._runs[os.fspath(saved.path.parent.parent)] = saved.meta["step"]
+        self.steps = saved.meta["step"]
+        self._runs[str(saved.path.parent.parent)] = {self.steps}
+        self._remember(saved.meta["data"])
         return self.steps
+
+    def _remember(self, position: Any) -> None:
+        self._on_disk = [weakref.ref(x) for x in jax.tree.leaves((self._arrays(), self.opt_state))], position
+
+    def _unchanged(self, position: Any) -> bool:
+        before, now = self._on_disk[0], jax.tree.leaves((self._arrays(), self.opt_state))
+        return position in (None, self._on_disk[1]) and [id(ref()) for ref in before] == list(map(id, now))
 
     def _arrays(self) -> tuple[Arrays, Arrays]:
         params, state = ({path: v.get_raw_value() for path, v in held.items()} for held in (self._params, self._state))
@@ -170,17 +189,18 @@ class Trainer:
 
     def _place(self, batch: Batch, microbatches: int | None) -> Batch:
         """The batch on the devices. For evaluation (no `microbatches`), rows that do not divide are not split."""
+        batch = as_arrays(batch)
         rows, sharding = count_rows(batch), self._layout.batch_sharding
         if microbatches:
             self._layout.check_batch(rows, microbatches)
         elif rows % self._layout.replicas:
             sharding = self._layout.sharding()
-        leaves = jax.tree.leaves(dict(batch))
+        leaves = jax.tree.leaves(batch)
         if all(getattr(x, "sharding", None) == sharding for x in leaves):
-            return dict(batch)  # checking it here would wait for the devices; the loaders checked it on the host
+            return batch  # checking it here would wait for the devices; the loaders checked it on the host
         if not sharding.is_fully_addressable:
             raise ZooError("With several processes, a batch must come from a loader or from zoo.data.host_to_global.")
-        on_host = jax.tree.map(np.asarray, dict(batch))
+        on_host = jax.tree.map(np.asarray, batch)
         check_ranges(on_host, self._layout.lengths)
         return jax.device_put(on_host, sharding)
 
