@@ -55,7 +55,9 @@ class Batches:
         load = functools.partial(_load, order, rows, batch_size, collate)
         self._dataset = grain.MapDataset.range(steps).map(load)
         self._step, self._restored = 0, False
-        self._iterator: grain.DatasetIterator[Batch] | None = None
+        # Grain's iterator must go before the interpreter starts to shut down, and this list lets a finalizer drop it.
+        self._open: list[grain.DatasetIterator[Batch]] = []
+        weakref.finalize(self, _close, self._open)
 
     def __iter__(self) -> Iterator[Batch]:
         if not self.endless and not self._restored:
@@ -66,12 +68,11 @@ class Batches:
     def __next__(self) -> Batch:
         if self._step >= len(self._dataset):
             raise StopIteration
-        if self._iterator is None:
+        if not self._open:
             rest = self._dataset[self._step :].to_iter_dataset(self._reading).map(self._place)
-            self._iterator = iter(grain.experimental.ThreadPrefetchIterDataset(rest, prefetch_buffer_size=PREFETCH))
-            self._stop_reading = weakref.finalize(self, self._iterator.close)  # also at exit, while Grain still can
+            self._open.append(iter(grain.experimental.ThreadPrefetchIterDataset(rest, prefetch_buffer_size=PREFETCH)))
         try:
-            batch = next(self._iterator)
+            batch = next(self._open[0])
         except BaseException:
             self.close()  # so that another try reads the same batch, rather than skipping it
             raise
@@ -94,13 +95,16 @@ class Batches:
 
     def close(self) -> None:
         """Stop reading ahead. Asking for another batch starts it again."""
-        if self._iterator is not None:
-            self._iterator = None
-            self._stop_reading()
+        _close(self._open)
 
     def _seek(self, step: int) -> None:
         self.close()
         self._step = step
+
+
+def _close(iterators: list[Any]) -> None:
+    while iterators:
+        iterators.pop().close()
 
 
 def check_request(layout: Layout, batch_size: int, split: str) -> None:

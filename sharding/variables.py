@@ -110,6 +110,11 @@ def _build(factory: Callable[[], M]) -> M:
             raise ZooError("The factory must make its own nnx.Rngs, like lambda: MyModel(nnx.Rngs(0)).") from None
     if not isinstance(model, nnx.Module):
         raise ZooError(f"The factory must return an nnx.Module, but returned a {type(model).__name__}.")
+    # On Python 3.11, Flax takes a bare array for a static attribute if it is being traced.
+    for _, module in list(nnx.iter_modules(model)):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(module, name, nnx.data(value))
     return model
 
 

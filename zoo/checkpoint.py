@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -98,7 +99,20 @@ class Writer:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
             self._orbax = None  # the next save starts afresh
+            self._discard()
             raise ZooError(f"Could not write the checkpoint {self._path}: {error}") from error
+
+    def _discard(self) -> None:
+        """Remove what a failed save left. Its writes may still be landing, and must not land in the next attempt."""
+        if self._path is None or jax.process_index() != 0:
+            return
+        partial = self._path.with_name(self._path.name + ocp.utils.TMP_DIR_SUFFIX)
+        for _ in range(20):
+            time.sleep(0.25)
+            with contextlib.suppress(OSError):
+                if not partial.exists():
+                    return
+                partial.rmtree()
 
 
 _UNFINISHED: set[Writer] = set()

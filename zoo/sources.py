@@ -166,7 +166,7 @@ def _saved_entry(saved: Checkpoint) -> Entry:
         return Entry(entry.config.override(model["config"]), entry.recipe)
     if "family" not in model:
         raise ZooError(
-            f"{saved.path} holds a model from outside the zoo ({model.get('name', 'unnamed')}), and a checkpoint never "
+            f"{saved.path} holds a model from outside the zoo that is not registered, and a checkpoint never "
             "imports code. Use zoo.shard(factory, checkpoint=...), or package.module:factory with --checkpoint."
         )
     try:

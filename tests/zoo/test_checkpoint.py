@@ -1,5 +1,4 @@
 import json
-import resource
 import shutil
 
 import jax
@@ -127,21 +126,6 @@ def test_an_unfinished_save_is_passed_over_and_can_be_made_again(corpus, copy):
     assert trainer.restore(copy, batches) == 2
     trainer.step(make_batch(8))
     trainer.save(copy, batches)
-    trainer.save(copy, batches)
-    np.testing.assert_equal(weights_of(zoo.load(copy)), weights_of(trainer.model))
-
-
-def test_a_save_that_failed_can_be_made_again(corpus, copy):
-    trainer, batches = start(corpus)
-    trainer.restore(copy, batches)
-    advance(trainer, batches, 1)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # like a full disk
-    try:
-        with pytest.raises(zoo.ZooError, match="Could not write"):
-            trainer.save(copy, batches)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     trainer.save(copy, batches)
     np.testing.assert_equal(weights_of(zoo.load(copy)), weights_of(trainer.model))
 

@@ -17,12 +17,12 @@ import zoo
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd, **env):
+def run(*command, cwd, noisy=False, **env):
     """Run without the tests' JAX settings, as a user would."""
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
     result = subprocess.run(command, cwd=cwd, env={**clean, **env}, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr
-    assert "Traceback" not in result.stderr
+    assert noisy or "Traceback" not in result.stderr
     return result.stdout
 
 
@@ -58,6 +58,25 @@ zoo.Trainer(model, optax.adam(0.1)).save("run", batches, wait=False)
 """
     run(sys.executable, "-c", script, cwd=tmp_path)
     assert zoo.load(tmp_path / "run").config.width == 32
+
+
+def test_a_save_that_failed_leaves_nothing_and_can_be_made_again(tmp_path):
+    script = """
+import os, resource, optax, zoo
+trainer = zoo.Trainer(zoo.load("gpt-nano", layers=1, width=32), optax.sgd(0.1))
+trainer.save("run")
+trainer.step({"inputs": [[1, 2]], "targets": [[2, 3]]})
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # like a full disk
+try:
+    trainer.save("run")
+except zoo.ZooError as error:
+    print(str(error)[:15], os.listdir("run/checkpoints"))
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+trainer.save("run")
+"""
+    assert run(sys.executable, "-c", script, cwd=tmp_path, noisy=True) == "Could not write ['0']\n"
+    assert zoo.load(tmp_path / "run/checkpoints/1").config.width == 32
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The config of a model from outside the zoo: its factory, and the arguments to call it with."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from zoo.errors import ZooError, unknown
 
-ORIGIN = "_zoo_origin"  # the attribute in which a built model remembers its name and arguments
+ORIGIN = "_zoo_origin"  # the attribute in which a registered model remembers its name and arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,7 @@ class CustomConfig:
     factory: Callable[..., Any]
     rules: Mapping[str, str | None] | None = None
     loss: Callable[..., Any] | None = None
+    registered: bool = False
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     tuning: ClassVar[tuple[str, ...]] = ()
@@ -25,15 +27,21 @@ class CustomConfig:
         return dict(self.arguments)
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        parameters = inspect.signature(self.factory).parameters
+        parameters = self._signature.parameters
         if not any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
             for name in changes:
                 if name not in parameters or name == "rngs":
                     raise unknown(f"argument of {self.name}:", name, [p for p in parameters if p != "rngs"])
         return dataclasses.replace(self, arguments={**self.arguments, **changes})
 
+    @property
+    def _signature(self) -> inspect.Signature:
+        if isinstance(self.factory, type):  # NNX's metaclass hides the signature of __init__
+            return inspect.signature(functools.partial(self.factory.__init__, None))  # type: ignore[misc]
+        return inspect.signature(self.factory)
+
     def build(self, rngs: Any) -> Any:
-        signature = inspect.signature(self.factory)
+        signature = self._signature
         arguments = {**self.arguments, **({"rngs": rngs} if "rngs" in signature.parameters else {})}
         try:
             signature.bind(**arguments)
@@ -42,7 +50,7 @@ class CustomConfig:
                 f"Cannot call {self.name}: {error}. It gets `rngs` and the config's keys, by name."
             ) from None
         model = self.factory(**arguments)
-        if hasattr(model, "__dict__") and not hasattr(model, ORIGIN):
+        if self.registered and hasattr(model, "__dict__"):
             setattr(model, ORIGIN, Origin(self.name, tuple(self.arguments.items())))
         return model
 

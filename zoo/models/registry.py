@@ -102,7 +102,7 @@ def register(
         raise ZooError("zoo.register takes a name like 'my-model' and a function that builds the model.")
     if name in MODELS and isinstance(MODELS[name].config, Config):
         raise ZooError(f"{name} is one of the zoo's own models. Choose another name.")
-    MODELS[name] = Entry(CustomConfig(name, factory, rules, loss))
+    MODELS[name] = Entry(CustomConfig(name, factory, rules, loss, registered=True))
 
 
 def nearest_recipe(config: Config) -> Recipe:

@@ -23,6 +23,9 @@ class RunFolder:
             raise ZooError(f"The run folder must be a local path, not {path}.")
         self.path = Path(path).expanduser()
         self._config, self._metrics = self.path / "config.json", self.path / "metrics.jsonl"
+        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise ZooError(f"Cannot write to {self.path}: {nearest} is a file, or is read-only. Choose another --out.")
         self.stored = self._read_config()
 
     def check_same_run(self, identity: Mapping[str, Any]) -> None:
