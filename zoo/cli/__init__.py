@@ -1,5 +1,6 @@
 """The `zoo` command: it parses, calls the library and prints."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +9,8 @@ from zoo.errors import ZooError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path that the terminal cannot show must not end a run
     try:
         return commands.run(parsing.parse(list(sys.argv[1:] if arguments is None else arguments)))
     except (ZooError, OSError) as error:
