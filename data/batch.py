@@ -67,13 +67,13 @@ def check_images(images: Any, size: int) -> Any:
     return images
 
 
-def check_ranges(batch: Batch, lengths: Mapping[str, int]) -> None:
+def check_ranges(batch: Batch, lengths: Mapping[str, int], with_targets: bool = True) -> None:
     """Refuse token ids and labels that the model does not have. A target of weight 0 may be anything."""
     inputs, targets = (np.asarray(batch.get(name, 0.0)) for name in ("inputs", "targets"))
     if inputs.ndim == 2 and np.issubdtype(inputs.dtype, np.integer):
         check_ids("inputs", inputs, lengths.get("vocab"))
     counted = np.asarray(batch.get("weights", 1)) != 0
-    if not np.issubdtype(targets.dtype, np.integer) or counted.shape not in ((), targets.shape):
+    if not with_targets or not np.issubdtype(targets.dtype, np.integer) or counted.shape not in ((), targets.shape):
         return
     if "classes" not in lengths:
         check_ids("targets", targets, lengths.get("vocab") if targets.shape == inputs.shape else None, counted)

@@ -23,8 +23,9 @@ def host_to_global(tree: Any, layout: Layout) -> Any:
 
     With one process those are all the rows. A scalar is copied to every device. A batch's ids are checked.
     """
-    if isinstance(tree, Mapping):
-        check_ranges(tree, layout.lengths)
+    if isinstance(tree, Mapping) and all(hasattr(tree.get(name), "dtype") for name in ("inputs", "targets")):
+        # A user's loss may take negative targets for "ignore". The zoo's losses turn them into NaN.
+        check_ranges({**tree, "targets": np.maximum(tree["targets"], 0)}, layout.lengths)
     pieces_here = len(host_rows(layout, layout.replicas))
 
     def place(leaf: Any) -> jax.Array:

@@ -92,6 +92,7 @@ def reduce_scatter(x: jax.Array, axes: Axes, scatter: Cuts) -> jax.Array:
 
     The scatters come first, so that the axes that remain, often the slow ones, carry only a shard.
     """
+    assert set(sum(scatter, ())) <= set(axes), "a scatter over any other axis would add up equal copies"
     for dim, cut in enumerate(scatter):
         if cut:
             x = _scatter(x, cut, dim)
@@ -115,8 +116,11 @@ def sum_copies(layout: Layout, shares: Split, cuts: Cuts) -> jax.Array:
     return on_shards(layout, local, cuts, shares)
 
 
-def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = ()) -> Split:
-    """A parameter in its compute layout, with the dimensions in `whole` uncut. It travels in the type `wire`."""
+def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = (), experts: bool = False) -> Split:
+    """A parameter in its compute layout, with the dimensions in `whole` uncut. It travels in the type `wire`.
+
+    The batch is split over ep, so only a layer that sends tokens to its `experts`, dimension 0, can leave that cut.
+    """
     layout, placement, value = param.get_metadata("layout"), param.get_metadata("placement"), param[...]
 
     def cuts_of(spec: Any) -> Cuts:
@@ -124,7 +128,10 @@ def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = ()) -> 
         return tuple(live(layout, axes) for axes in to_cuts(spec)[len(spec) - value.ndim :])
 
     storage, update = cuts_of(placement.storage), cuts_of(placement.update)
-    compute = tuple(() if dim in whole else axes for dim, axes in enumerate(cuts_of(placement.compute)))
+    compute = tuple(
+        () if dim in whole or ("ep" in axes and not (experts and dim == 0)) else axes
+        for dim, axes in enumerate(cuts_of(placement.compute))
+    )
     copies = _other(live(layout, layout.mesh.axis_names), compute)
     if not copies:
         return Split(value, compute)

@@ -1,8 +1,7 @@
 """Layouts on NNX variables. Each parameter carries its own, so no mesh context or other global state is needed."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import flax
@@ -10,34 +9,21 @@ import jax
 from flax import nnx
 
 from zoo.errors import ZooError
+from zoo.sharding.bare import Bare, Pending
 from zoo.sharding.layout import Layout, Placement, Tensor
 from zoo.sharding.resolve import PresetLike, resolve
 
 M = TypeVar("M", bound=nnx.Module)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Bare:
-    """An array that a module holds outside any variable, made to look like one."""
-
-    model: nnx.Module
-    keys: tuple[Any, ...]
-
-    def get_raw_value(self) -> Any:
-        return functools.reduce(_child, self.keys, self.model)
-
-    def set_raw_value(self, array: Any) -> None:
-        nnx.update(self.model, nnx.from_flat_state({self.keys: array}))
-
-
-def _child(node: Any, key: Any) -> Any:
-    return node[key] if isinstance(node, Mapping | Sequence) else getattr(node, str(key))
-
-
 def variables(model: Any, *filters: Any) -> dict[str, Any]:
-    """The model's own variables, not copies, by paths like "blocks/mlp/up/kernel"."""
-    flat = nnx.to_flat_state(nnx.state(model, nnx.All(*filters)))
-    return {"/".join(map(str, keys)): v if isinstance(v, nnx.Variable) else _Bare(model, keys) for keys, v in flat}
+    """The model's own variables, not copies, by paths like "blocks/mlp/up/kernel". What `sow` collects is left out."""
+    flat = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Not(nnx.Intermediate), *filters)))
+    return {"/".join(map(str, keys)): v if isinstance(v, nnx.Variable) else Bare(model, keys) for keys, v in flat}
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def path_of(keys: tuple[Any, ...]) -> str:
@@ -59,7 +45,9 @@ def assign(model: nnx.Module, arrays: dict[str, Any]) -> None:
 def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any) -> M:
     """The model with checked layouts, and shapes with shardings where its arrays will be."""
     graph, state = jax.eval_shape(lambda: nnx.split(_build(factory)))
-    model: M = nnx.merge(graph, state)
+    model: M = nnx.merge(
+        graph, nnx.map_state(lambda _, x: x if isinstance(x, nnx.Variable) else Pending.like(x), state)
+    )
     params = variables(model, nnx.Param)
     if not params:
         raise ZooError(f"{type(model).__name__} has no nnx.Param, so there is nothing to place.")
@@ -67,16 +55,23 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
     for path, variable in variables(model).items():
         placement, value = layout.params.get(path), variable.get_raw_value()
         sharding = layout.sharding(placement.storage if placement else None)
-        variable.set_raw_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
+        if isinstance(value, Pending):
+            value.sharding = sharding
+        else:
+            variable.set_raw_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
         if placement:
-            variable.set_metadata(layout=layout, placement=placement, mesh=layout.mesh, **_flax_rules(placement))
+            variable.set_metadata(layout=layout, placement=placement)
+            if variable.get_metadata("out_sharding", None):  # `nnx.scan` would expect its axis in any that we added
+                variable.set_metadata(mesh=layout.mesh, **_flax_rules(placement))
     model.eval()
     return model
 
 
 def initialize(model: nnx.Module, factory: Callable[[], nnx.Module], *filters: Any) -> None:
     """Give values to the variables that are still abstract. Each device computes only its own shards."""
-    shardings = {path: x.sharding for path, x in values(model, *filters).items() if isinstance(x, jax.ShapeDtypeStruct)}
+    shardings = {
+        path: x.sharding for path, x in values(model, *filters).items() if isinstance(x, jax.ShapeDtypeStruct | Pending)
+    }
 
     def init() -> dict[str, jax.Array]:
         fresh = values(_build(factory))
@@ -106,6 +101,10 @@ def _build(factory: Callable[[], M]) -> M:
     with nnx.use_eager_sharding(False):  # Flax would look for mesh axes that bear the logical names
         try:
             model = factory()
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+            raise ZooError(
+                "The factory is traced, so it cannot read a JAX array's values. Compute such constants with NumPy."
+            ) from error
         except flax.errors.TraceContextError:
             raise ZooError("The factory must make its own nnx.Rngs, like lambda: MyModel(nnx.Rngs(0)).") from None
     if not isinstance(model, nnx.Module):

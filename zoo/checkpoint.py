@@ -18,14 +18,20 @@ from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.models.registry import describe_model
-from zoo.sharding.variables import layout_of, values
+from zoo.sharding.variables import is_key, layout_of, values
 
 FORMAT = 1
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 
 Arrays = Mapping[str, Any]  # by path
 Shapes = Mapping[str, Sequence[int]]
-WEIGHTS = nnx.Not(nnx.RngState)
+
+
+def _is_random(path: Any, variable: Any) -> bool:
+    return isinstance(variable, nnx.RngState) or (hasattr(variable, "dtype") and is_key(variable))
+
+
+RANDOM, WEIGHTS = _is_random, nnx.Not(_is_random)  # a model's variables, by the item that they are saved in
 
 
 def absolute(path: PathLike) -> epath.Path:
@@ -75,7 +81,7 @@ class Writer:
             "shapes": {"weights": weight_shapes(model), **shapes},
             **facts,
         }
-        items: dict[str, Any] = {"meta": ocp.args.JsonSave(json.loads(json.dumps(meta, default=_plain)))}
+        items: dict[str, Any] = {"meta": ocp.args.JsonSave(meta)}
         if tokenizer:
             items["tokenizer"] = ocp.args.JsonSave(dataclasses.asdict(tokenizer))
         for name, arrays in {"weights": values(model, WEIGHTS), **groups}.items():
@@ -216,16 +222,10 @@ def check_shapes(where: epath.Path, group: str, saved: Shapes, shapes: Shapes) -
     ]
     if wrong:
         listed = "".join(wrong[:4]) + (f"\n  and {len(wrong) - 4} more" if len(wrong) > 4 else "")
-        remedy = "Keep the model and config that it was saved with."
+        remedy = "It must hold each parameter and statistic of this model, in the same shape, and no other."
         if group != "weights":
             remedy = "To resume, use the same optimizer and dropout; to start from its weights alone, use zoo.load."
         raise ZooError(f"The checkpoint {where} does not fit ({group}):{listed}\n{remedy}")
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise ZooError(f"A checkpoint cannot record {value!r}. Config values must be numbers, strings, lists or dicts.")
 
 
 def _read_json(item: epath.Path) -> dict[str, Any]:

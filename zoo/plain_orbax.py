@@ -1,6 +1,7 @@
 """Weights from an Orbax checkpoint that was written without the zoo."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
-from zoo.checkpoint import WEIGHTS, absolute, check_shapes, read_tree, reading
+from zoo.checkpoint import RANDOM, WEIGHTS, absolute, check_shapes, read_tree, reading
 from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.sharding.variables import values
 
 TREE = "_METADATA"  # the file that marks a tree of arrays
+OPTIMIZER = re.compile(r"(^|/)(opt|opt_state|optim\w*|mu|nu|trace)/")  # holds trees shaped like the weights
+COLLECTIONS = {"params", "batch_stats"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +57,16 @@ class PlainCheckpoint:
         """Where each of the model's weights is in the checkpoint. Anything missing or left over is refused."""
         with reading(self.path), ocp.PyTreeCheckpointer() as orbax:
             leaves = traverse_util.flatten_dict(orbax.metadata(self.path).item_metadata.tree)
-        saved = {"/".join(map(str, keys)).removesuffix("/value"): keys for keys in leaves}
-        wanted, random = values(model, WEIGHTS), values(model, nnx.RngState)
+        wanted, random = values(model, WEIGHTS), values(model, RANDOM)
+        levels = COLLECTIONS - {key for path in wanted for key in path.split("/")}
+        saved = {
+            "/".join(str(key) for key in keys if key not in levels).removesuffix("/value"): keys for keys in leaves
+        }
         prefixes = {name.removesuffix(path) for name in saved for path in wanted if f"/{name}".endswith(f"/{path}")}
-        scores = {prefix: (sum(prefix + path in saved for path in wanted), -prefix.count("/")) for prefix in prefixes}
+        scores = {p: sum(p + path in saved for path in wanted) for p in prefixes if not OPTIMIZER.search(p)}
         best = sorted(prefix for prefix, score in scores.items() if score == max(scores.values())) or [""]
-        if len(best) > 1:
-            raise ZooError(f"{self.path} holds this model more than once, under {' and '.join(best)}. Save one alone.")
+        if len(best) > 1 or len(saved) < len(leaves):
+            raise ZooError(f"{self.path} holds this model more than once, under {best}. Save the one you want alone.")
         found = {name.removeprefix(best[0]): keys for name, keys in saved.items() if name.startswith(best[0])}
         shapes = {path: getattr(leaves[keys], "shape", ()) for path, keys in found.items() if path not in random}
         check_shapes(self.path, "weights", shapes, {path: x.shape for path, x in wanted.items()})

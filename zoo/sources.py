@@ -1,6 +1,7 @@
 """What a SOURCE stands for: how to build a model, what it takes as input, and where its weights come from."""
 
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from zoo.data.batch import check_length
 from zoo.errors import ZooError, check_seed, unknown
 from zoo.files import PathLike
 from zoo.models.config import MixerConfig
-from zoo.models.custom import CustomConfig, import_module
+from zoo.models.custom import OBJECT, CustomConfig, import_module
 from zoo.models.registry import FAMILIES, MODELS, Entry, Recipe, nearest_recipe
 from zoo.plain_orbax import PlainCheckpoint
 from zoo.sharding.resolve import PresetLike
@@ -64,7 +65,7 @@ class Source:
             raise ZooError(f"{source} is a checkpoint itself. With another checkpoint, give a model's name as SOURCE.")
         else:
             saved = Checkpoint.open(source)
-            entry = _saved_entry(saved)
+            entry = _saved_entry(saved, overrides)
             found = cls(str(absolute(source)), entry.config, entry.recipe, saved)
         return found.override(overrides)
 
@@ -158,11 +159,14 @@ def _for_factory(factory: Callable[..., Any], name: str) -> Entry:
     return next(registered, None) or Entry(CustomConfig(name, factory))
 
 
-def _saved_entry(saved: Checkpoint) -> Entry:
+def _saved_entry(saved: Checkpoint, overrides: Mapping[str, Any]) -> Entry:
     """A checkpoint names a family or a registered model. It never causes an import."""
     model = saved.meta.get("model") or {}
     if model.get("name") in MODELS:
         entry = MODELS[model["name"]]
+        for key, value in model["config"].items():
+            if f'"{OBJECT}"' in json.dumps(value) and key not in overrides:
+                raise ZooError(f"{saved.path} was built with {key}={value}, which it cannot hold. Pass {key} again.")
         return Entry(entry.config.override(model["config"]), entry.recipe)
     if "family" not in model:
         raise ZooError(

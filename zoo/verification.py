@@ -108,7 +108,7 @@ def _perturbed(model: nnx.Module) -> Arrays:
 
 def _compare(got: tuple[float, Arrays], expected: tuple[float, Arrays]) -> Row:
     def norm(x: np.ndarray) -> float:
-        return float(np.sqrt(np.sum(np.square(x, dtype=np.float64))))
+        return float(np.sqrt(np.sum(np.square(np.abs(x), dtype=np.float64))))
 
     whole = math.hypot(*map(norm, expected[1].values()))
     errors = {path: norm(got[1][path] - x) / (norm(x) + WHOLE_SHARE * whole) for path, x in expected[1].items()}

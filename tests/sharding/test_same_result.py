@@ -37,7 +37,7 @@ def family_on_one_device(name):
 def family_cases():
     """Every pair runs; the fast suite takes those with a code path of their own."""
     mixed = "fsdp=2,ep=2,tp=2"
-    fast = {"llama-nano": ["tp", "hybrid"], "mixer-nano": ["tp", mixed], "moe-nano": ["ep", "tp", mixed]}
+    fast = {"llama-nano": ["tp", "hybrid"], "mixer-nano": ["tp", mixed], "moe-nano": ["ep", mixed, "dp=2,ep=4,zero=1"]}
     for name, quick in fast.items():
         for preset in [*zoo.list_presets(), mixed, *(["dp=2,ep=4,zero=1", "dp=2,ep=4,zero=3"] * (name == "moe-nano"))]:
             yield pytest.param(name, preset, 2, marks=() if preset in quick else pytest.mark.slow)
@@ -55,6 +55,8 @@ def test_the_other_families_match_one_device_too(name, preset, microbatches, cap
     ("preset", "config"),
     [
         ("dp=2,fsdp=4", {"remat": "matmuls", "scan": False, "loss_chunk": 7}),  # hsdp on two hosts
+        ("dp=2,fsdp=2,ep=2,zero=1", {}),
+        (Preset({"dp": 2, "ep": 2, "tp": 2}, zero=1, rules={"mlp": "ep", "heads": "ep"}), {}),
         ("hybrid", {"remat": "full", "scan": True}),
         ("dp=4,tp=2,zero=3", {"remat": "none", "scan": False}),
         (Preset({"fsdp": 2, "tp": 4}, rules={"mlp": None, "vocab": None}), {}),

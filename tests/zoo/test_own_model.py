@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import shlex
@@ -75,14 +76,15 @@ def test_batch_statistics_and_random_counters_are_carried_and_saved(preset, tmp_
     assert float(resumed.step(BATCH)["loss"]) == float(trainer.step(BATCH)["loss"]) != first
 
 
-def test_state_of_the_users_own_kind_sees_the_whole_batch():
-    class Counting(Net):
+@pytest.mark.parametrize("wrap", [nnx.Variable, lambda array: array])
+def test_state_of_the_users_own_kind_sees_the_whole_batch(wrap):
+    class Counting(nnx.Linear):
         def __init__(self, rngs):
-            super().__init__(rngs)
-            self.rows = nnx.Variable(jnp.zeros((), jnp.int32))
+            super().__init__(12, 3, rngs=rngs)
+            self.rows = wrap(jnp.zeros((), jnp.int32))
 
         def __call__(self, x):
-            self.rows[...] += len(x)
+            self.rows = wrap(self.rows[...] + len(x))
             return super().__call__(x)
 
     model = zoo.shard(Counting, "ddp")
@@ -90,12 +92,66 @@ def test_state_of_the_users_own_kind_sees_the_whole_batch():
     assert model.rows[...] == 16
 
 
-@pytest.mark.parametrize("form", ["state", "pure", "manager"])
+class Idioms(nnx.Module):
+    """A scanned stack with unannotated biases, arrays in a tuple, a key of its own, a complex weight and `sow`."""
+
+    def __init__(self, rngs, activation=jnp.tanh):
+        @nnx.vmap(transform_metadata={nnx.PARTITION_NAME: "layers"})
+        def make(key):
+            init = nnx.with_partitioning(nnx.initializers.normal(0.3), ("embed", "mlp"))
+            return nnx.Linear(12, 12, kernel_init=init, rngs=nnx.Rngs(key))
+
+        self.blocks, self.activation = make(jax.random.split(rngs(), 2)), activation
+        self.table, self.key = nnx.data((jnp.ones(12), jnp.arange(12.0))), nnx.Variable(rngs())
+        self.phase = nnx.Param(jnp.ones(3, jnp.complex64))
+
+    def __call__(self, x):
+        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry, transform_metadata={nnx.PARTITION_NAME: "layers"})
+        def run(x, block):
+            return self.activation(block(x))
+
+        x = run(x * self.table[0] + self.table[1] / 12, self.blocks)
+        self.sow(nnx.Intermediate, "hidden", x)
+        return (x[:, :3] * self.phase * (1 + 2j)).real
+
+
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
+def test_flaxs_idioms_train_save_and_reload(tmp_path):
+    zoo.register("idioms", functools.partial(Idioms))
+    model = zoo.load("idioms", "hybrid", activation=jnp.sin)
+    model(BATCH["x"])
+    expected = nnx.grad(lambda model: squared_error(model, BATCH)[0] / 16)(nnx.clone(model))["phase"][...]
+    trainer = zoo.Trainer(model, optax.sgd(1.0), microbatches=2, loss=squared_error)
+    trainer.step(BATCH)
+    np.testing.assert_allclose(1 - model.phase[...], expected, rtol=1e-4)
+    trainer.save(tmp_path)
+    with pytest.raises(zoo.ZooError, match="Pass activation again"):
+        zoo.load(tmp_path)
+    np.testing.assert_allclose(zoo.load(tmp_path, activation=jnp.sin)(BATCH["x"]), model(BATCH["x"]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        (lambda s: {"train": {"model": s}, "ema": s}, "more than once"),
+        (lambda s: {"opt_state": {"trace": s}}, "absent"),
+    ],
+)
+def test_a_plain_checkpoint_never_yields_a_lookalike_of_the_weights(tmp_path, wrap, message):
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "theirs", wrap(nnx.state(nnx.Linear(8, 8, rngs=nnx.Rngs(0)))))
+    with pytest.raises(zoo.ZooError, match=message):
+        zoo.shard(lambda: nnx.Linear(8, 8, rngs=nnx.Rngs(0)), checkpoint=tmp_path / "theirs")
+
+
+@pytest.mark.parametrize("form", ["state", "pure", "manager", "collections"])
 def test_it_starts_from_a_plain_orbax_checkpoint(tmp_path, form):
     theirs = Net(nnx.Rngs(5))
     theirs(BATCH["x"])  # moves the batch statistics
     theirs.eval()
     state = nnx.state(theirs) if form == "state" else nnx.to_pure_dict(nnx.state(theirs, nnx.Not(nnx.RngState)))
+    if form == "collections":
+        state = dict(zip(("params", "batch_stats"), nnx.state(theirs, nnx.Param, nnx.Not(nnx.RngState)), strict=True))
     if form == "manager":
         with ocp.CheckpointManager(tmp_path / "theirs") as manager:
             moments = jax.tree.map(jnp.zeros_like, state)

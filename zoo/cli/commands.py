@@ -123,6 +123,8 @@ def _verify_table(source: str, rows: Rows) -> None:
 
     print(f"{source} against one device, in float32. An error above 1e-4 is a mismatch.")
     _table(("preset", "mesh", "result", "loss_error", "error", "tensor"), map(cells, rows))
+    if not all(row["ok"] for row in rows):
+        print("A layer that sets a 16-bit type of its own also fails this check, by about 1e-2.")
     if not any(row["mesh"] for row in rows):
         print("There is only one device, so nothing was split. Add --simulate 8 to check the presets on CPU.")
 

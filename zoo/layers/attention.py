@@ -84,7 +84,8 @@ def positions(seq: int, segments: kernels.Segments) -> Int[Array, "#batch seq"]:
 
 
 def _head_axes(layer: Linear) -> Axes:
-    return live(shared_layout([layer.kernel]), to_cuts(layer.kernel.get_metadata("placement").compute)[-2])
+    cut = to_cuts(layer.kernel.get_metadata("placement").compute)[-2]
+    return live(shared_layout([layer.kernel]), set(cut) & {"tp"})
 
 
 def _own_heads(x: jax.Array, queries: int, axes: Axes) -> jax.Array:

@@ -69,7 +69,9 @@ class Experts(nnx.Module):
 
     def _mix(self, x: Hidden, gates: jax.Array, choices: jax.Array) -> Hidden:
         layout, top_k = shared_layout([self.router]), self.top_k
-        matrices = [gather(p, layout.dtype, whole=[dim]) for p, dim in ((self.gate, 1), (self.up, 1), (self.down, 2))]
+        matrices = [
+            gather(p, layout.dtype, [dim], experts=True) for p, dim in ((self.gate, 1), (self.up, 1), (self.down, 2))
+        ]
         owners, _, inner = matrices[0].cuts
         batch, seq = token_cuts(layout, x.shape[:2])
         work = functools.partial(_run_experts, grouped.choose(layout.platform))

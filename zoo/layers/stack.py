@@ -85,5 +85,5 @@ def _scans(blocks: nnx.Module, asked: bool | None) -> bool:
         return asked
     params = list(variables(blocks).values())
     layout = shared_layout(params)
-    looped = any("expert" in p.get_metadata("out_sharding") for p in params)  # slow to compile, and loops anyway
+    looped = any("expert" in p.get_metadata("out_sharding", ()) for p in params)  # slow to compile, and loops anyway
     return params[0].shape[0] > MOST_UNROLLED or looped or layout.splits_parameters or layout.platform == "tpu"

@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import json
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 from zoo.errors import ZooError, unknown
 
 ORIGIN = "_zoo_origin"  # the attribute in which a registered model remembers its name and arguments
+OBJECT = "python_object"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +27,8 @@ class CustomConfig:
     tuning: ClassVar[tuple[str, ...]] = ()
 
     def fields(self) -> dict[str, Any]:
-        return dict(self.arguments)
+        """The arguments as JSON can hold them: a function or another object is only described."""
+        return json.loads(json.dumps(dict(self.arguments), default=_describe))
 
     def override(self, changes: Mapping[str, Any]) -> Self:
         parameters = self._signature.parameters
@@ -36,13 +40,19 @@ class CustomConfig:
 
     @property
     def _signature(self) -> inspect.Signature:
-        if isinstance(self.factory, type):  # NNX's metaclass hides the signature of __init__
-            return inspect.signature(functools.partial(self.factory.__init__, None))  # type: ignore[misc]
-        return inspect.signature(self.factory)
+        factory: Any = self.factory
+        args: tuple[Any, ...] = ()
+        keywords: dict[str, Any] = {}
+        if isinstance(factory, functools.partial):
+            factory, args, keywords = factory.func, factory.args, factory.keywords
+        if isinstance(factory, type):  # NNX's metaclass hides the signature of __init__
+            factory, args = factory.__init__, (None, *args)  # type: ignore[misc]
+        return inspect.signature(functools.partial(factory, *args, **keywords))
 
     def build(self, rngs: Any) -> Any:
         signature = self._signature
-        arguments = {**self.arguments, **({"rngs": rngs} if "rngs" in signature.parameters else {})}
+        wants_rngs = "rngs" in signature.parameters and "rngs" not in getattr(self.factory, "keywords", ())
+        arguments = {**self.arguments, **({"rngs": rngs} if wants_rngs else {})}
         try:
             signature.bind(**arguments)
         except TypeError as error:
@@ -51,14 +61,20 @@ class CustomConfig:
             ) from None
         model = self.factory(**arguments)
         if self.registered and hasattr(model, "__dict__"):
-            setattr(model, ORIGIN, Origin(self.name, tuple(self.arguments.items())))
+            setattr(model, ORIGIN, Origin(self.name, json.dumps(self.fields())))
         return model
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
     name: str
-    arguments: tuple[tuple[str, Any], ...] = dataclasses.field(compare=False)
+    arguments: str  # JSON
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, numbers.Number) and hasattr(value, "item"):
+        return value.item()
+    return {OBJECT: getattr(value, "__qualname__", type(value).__qualname__)}
 
 
 def import_module(source: str) -> tuple[Any, str]:

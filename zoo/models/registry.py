@@ -1,6 +1,7 @@
 """The zoo's names, each with a config and a recipe for training it from scratch."""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -121,4 +122,4 @@ def describe_model(model: Any) -> dict[str, Any] | None:
     if is_zoo_model(model):
         return {"family": model.config.family, "config": model.config.fields()}
     origin = getattr(model, ORIGIN, None)
-    return origin and {"name": origin.name, "config": dict(origin.arguments)}
+    return origin and {"name": origin.name, "config": json.loads(origin.arguments)}

@@ -108,5 +108,9 @@ def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Ma
             source = dataclasses.replace(source, fresh=HEAD)
         if source.fresh:
             notes.append(f"the checkpoint has other classes, so its head is replaced by a new one for {inputs.outputs}")
+    elif source.checkpoint and source.checkpoint.classes() not in (None, found.classes):
+        notes.append(
+            "the checkpoint has other classes; its head is kept, because the zoo cannot tell which layer it is"
+        )
     settings = {"image_size": inputs.image_size, "crop": options.crop, "flip": options.flip}
     return Feed(source, inputs, images, found, held_out, settings, notes)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from zoo.data.batch import Batch
 from zoo.sharding.collectives import Split, constrain, live, sum_copies
 from zoo.sharding.layout import Layout, to_cuts
+from zoo.sharding.variables import is_key
 
 Arrays = dict[str, jax.Array]  # by variable path
 
@@ -55,7 +56,7 @@ def accumulate(
 
     def differentiate(state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
         grads, (sums, state) = jax.grad(objective, has_aux=True)(params, state, batch)
-        return in_update_layout(layout, {path: grad.astype(jnp.float32) for path, grad in grads.items()}), sums, state
+        return in_update_layout(layout, {path: grad.astype(_wide(grad)) for path, grad in grads.items()}), sums, state
 
     def add(carry: tuple[Arrays, Arrays], microbatch: Batch) -> tuple[tuple[Arrays, Arrays], Sums]:
         grads, sums, state = differentiate(carry[1], microbatch)
@@ -63,9 +64,13 @@ def accumulate(
 
     if microbatches == 1:
         return differentiate(state, batch)
-    zeros = in_update_layout(layout, {path: jnp.zeros(x.shape, jnp.float32) for path, x in params.items()})
+    zeros = in_update_layout(layout, {path: jnp.zeros(x.shape, _wide(x)) for path, x in params.items()})
     (grads, state), sums = lax.scan(add, (zeros, state), jax.tree.map(lambda x: _cut(layout, x, microbatches), batch))
     return grads, jax.tree.map(lambda x: x.sum(0), sums), state
+
+
+def _wide(x: jax.Array) -> Any:
+    return jnp.promote_types(x.dtype, jnp.float32)
 
 
 def _cut(layout: Layout, rows: jax.Array, microbatches: int) -> jax.Array:
@@ -81,7 +86,7 @@ def accumulate_per_replica(
     """Like `accumulate`, but each dp replica adds up its microbatches as if alone. Gradients then cross dp once."""
 
     def replica(params: Arrays, state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
-        keys = {path: x for path, x in state.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
+        keys = {path: x for path, x in state.items() if is_key(x)}
         fold = jnp.vectorize(jax.random.fold_in)
         own = {path: fold(key, lax.axis_index("dp")) for path, key in keys.items()}
         grads, sums, after = accumulate(forward, layout, microbatches, params, {**state, **own}, batch)
@@ -98,8 +103,9 @@ def accumulate_per_replica(
     )(params, state, batch)
     grads = {}
     for path, share in shares.items():
-        placement = layout.params[path]
-        grads[path] = sum_copies(layout, Split(share, to_cuts(placement.storage), ("dp",)), to_cuts(placement.update))
+        update = to_cuts(layout.params[path].update)
+        own = tuple(tuple(axis for axis in axes if axis != "dp") for axes in update)  # reduced over the rest already
+        grads[path] = sum_copies(layout, Split(share, own, ("dp",)), update)
     return grads, sums, state
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-from flax import nnx
 
-from zoo.checkpoint import saved_steps
+from zoo.checkpoint import RANDOM, saved_steps
 from zoo.compilation import compilation_cache
 from zoo.errors import ZooError
 from zoo.options import TrainOptions
@@ -53,7 +52,7 @@ def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
             display.say("restarted", "this run has no checkpoint, so it and its metrics start again")
         setup.source.fill(model, options.seed)
         return Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
-    initialize(model, setup.source.factory(options.seed), nnx.RngState)
+    initialize(model, setup.source.factory(options.seed), RANDOM)
     display.say("resumed", f"from step {trainer.restore(setup.folder.path, setup.batches)}")
     if setup.folder.stored and (before := setup.folder.stored["options"]["steps"]) != options.steps:
         display.say("schedule", f"the learning rate now decays over {options.steps} steps, not {before}")

@@ -57,11 +57,12 @@ class Program:
         self.loss, self.microbatches, self.layout = loss, microbatches, layout_of(model)
         self.accumulate = accumulate_per_replica if self._reduces_once(model) else accumulate
         view = nnx.clone(model)
+        nnx.pop(view, nnx.Intermediate)
         (view.train if trains else view.eval)()
         self.training = nnx.graphdef(view)
         view.eval()
         self.evaluation = nnx.graphdef(view)
-        self.variables = jax.tree.map(lambda _: 0, nnx.state(model))
+        self.variables = jax.tree.map(lambda _: 0, nnx.state(view))
         self.params = nnx.as_pure(nnx.filter_state(self.variables, nnx.Param))
         # The zoo's layers gather their own weights. Stock layers are handed theirs in the compute layout, so that the
         # compiler moves weights rather than activations; not so a whole stack, which must never be gathered at once.
@@ -100,7 +101,7 @@ class Program:
             self.loss is default_loss and is_zoo_model(model) and hasattr(model, "loss")
         )
         # Replicas that run alone can pool random counters and batch statistics, but no state of unknown meaning.
-        unknown = variables(model, nnx.Variable, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
+        unknown = variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
         return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe and not unknown
 
     def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:

@@ -7,17 +7,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
 from zoo import checkpoint
-from zoo.checkpoint import WEIGHTS, Checkpoint
+from zoo.checkpoint import RANDOM, WEIGHTS, Checkpoint
 from zoo.data.batch import Batch, as_arrays, check_ranges, count_rows
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
-from zoo.sharding.variables import assign, layout_of, path_of, values, variables
+from zoo.sharding.variables import assign, is_key, layout_of, path_of, values, variables
 from zoo.training.gradients import Arrays, Sums
 from zoo.training.optimizers import state_shardings
 from zoo.training.program import Loss, Program, default_loss
@@ -48,6 +47,7 @@ class Trainer:
         self.steps = 0
         self._layout = layout = layout_of(model)
         self._microbatches = microbatches
+        self._reads_targets = loss is None  # a user's loss may give them any meaning
         self._params, self._state = variables(model, nnx.Param), variables(model, nnx.Not(nnx.Param))
         self._writer: checkpoint.Writer | None = None
         self._runs: dict[str, set[int]] = {}  # by folder, the steps that this trainer saved or resumed from
@@ -156,8 +156,8 @@ class Trainer:
         read = {group: saved.read(group, x) for group, x in {"weights": values(self.model, WEIGHTS), **like}.items()}
         if batches is not None:
             _resumable(batches).set_state(saved.meta["data"])
-        for name, x in values(self.model, nnx.RngState).items():
-            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        for name, x in values(self.model, RANDOM).items():
+            if is_key(x):
                 read["random"][name] = jax.random.wrap_key_data(read["random"][name], impl=jax.random.key_impl(x))
         assign(self.model, {**read["weights"], **read["random"]})
         self.opt_state = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], self.opt_state)
@@ -179,9 +179,9 @@ class Trainer:
 
     def _training_state(self) -> dict[str, Arrays]:
         """What a resume needs beside the weights. Random keys are stored as their plain integers."""
-        random = values(self.model, nnx.RngState)
+        random = values(self.model, RANDOM)
         for path, x in random.items():
-            random[path] = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+            random[path] = jax.random.key_data(x) if is_key(x) else x
         return {
             "optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(self.opt_state)},
             "random": random,
@@ -201,7 +201,7 @@ class Trainer:
         if not sharding.is_fully_addressable:
             raise ZooError("With several processes, a batch must come from a loader or from zoo.data.host_to_global.")
         on_host = jax.tree.map(np.asarray, batch)
-        check_ranges(on_host, self._layout.lengths)
+        check_ranges(on_host, self._layout.lengths, with_targets=self._reads_targets)
         return jax.device_put(on_host, sharding)
 
 
