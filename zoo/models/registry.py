@@ -65,7 +65,7 @@ MODELS = {
         _llama(32, 4096, 32, 128256, 8192, rope_theta=5e5, **_LARGE),
         Recipe(32, 10_000, 3e-4, "meta-llama/Meta-Llama-3-8B"),
     ),
-    "moe-nano": Entry(_llama(4, 128, 4, 256, 64, kv_heads=2, mlp_width=128, experts=8), _NANO),
+    "moe-nano": Entry(_llama(4, 128, 4, 256, 64, kv_heads=2, mlp_width=128, experts=8), Recipe(12, 2000, 1.5e-3)),
     "moe-small": Entry(
         _llama(12, 768, 12, 50257, 1024, mlp_width=1024, experts=8, remat="matmuls"), Recipe(32, 10_000, 6e-4, "gpt2")
     ),
