@@ -21,7 +21,7 @@ from zoo.layers import kernels
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("seq", "packed"), [(1024, False), (256, True), (37, False), (2, False)])
+@pytest.mark.parametrize(("seq", "packed"), [(1024, False), (256, True), (66, False)])
 def test_cudnn_matches_plain_float32_attention(seq, packed):
     q, k, v, dy, segments = attention_inputs(seq, packed, head_dim=64)
 

@@ -48,7 +48,7 @@ TPU = SimpleNamespace(platform="tpu")
         (H100, {}, "cudnn"),
         (H100, {"dtype": jnp.float32}, "plain (not cudnn: the compute type"),
         (H100, {"head_dim": 12}, "plain (not cudnn"),
-        (H100, {"seq": 37, "packed": True}, "plain (not cudnn"),
+        (H100, {"seq": 1023}, "plain (not cudnn"),
         (H100, {"dropout": True}, "plain (not cudnn: attention dropout"),
         (SimpleNamespace(platform="gpu", compute_capability="7.5"), {}, "plain (not cudnn"),
         (TPU, {}, "splash"),

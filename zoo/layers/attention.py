@@ -51,7 +51,7 @@ class Attention(nnx.Module):
         heads = _head_axes(self.query)
         kv_heads = _head_axes(self.key) if heads else ()
         kv_seq = seq if heads and not kv_heads else ()  # too few heads to split: each device projected some positions
-        kernel, _ = self.choose_kernel(length, packed=segments is not None, training=key is not None)
+        kernel, _ = self.choose_kernel(length, training=key is not None)
 
         def local(q: jax.Array, k: jax.Array, v: jax.Array, segments: kernels.Segments, *keep: Any) -> jax.Array:
             if heads and not kv_heads:
@@ -68,11 +68,11 @@ class Attention(nnx.Module):
         keep = Split(jax.random.bernoulli(key, 1 - self.dropout, (size, count, length, length)), (batch, heads, (), ()))
         return self.out(on_shards(layout, local, cuts, *args, keep) / (1 - self.dropout))
 
-    def choose_kernel(self, seq: int, *, packed: bool = False, training: bool = True) -> tuple[Callable, str]:
+    def choose_kernel(self, seq: int, *, training: bool = True) -> tuple[Callable, str]:
         """The kernel that sequences of this length get, and a description of it."""
         layout, dropout = shared_layout([self.query.kernel]), training and self.dropout > 0
         device, head_dim = layout.mesh.devices.flat[0], self.query.kernel.shape[-1]
-        return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, packed=packed, dropout=dropout)
+        return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, dropout=dropout)
 
 
 def positions(seq: int, segments: kernels.Segments) -> Int[Array, "#batch seq"]:

@@ -73,8 +73,8 @@ def splash(q: Heads, k: Heads, v: Heads, segments: Segments, interpret: bool = F
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q * head_dim**-0.5, k, v)), ids).swapaxes(1, 2)
 
 
-def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int, packed: bool) -> str | None:
-    """Why a fused kernel cannot take these inputs, by the checks in its source."""
+def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int) -> str | None:
+    """Why a fused kernel cannot take these inputs."""
     if name == "splash":
         return "the sequence length is no multiple of 128" if seq % 128 else None
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
@@ -84,19 +84,19 @@ def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int, packe
         return "the compute type is not bfloat16"
     if head_dim % 8 or head_dim > (256 if int(major) >= 9 else 128):
         return f"it does not take heads of {head_dim} dimensions"
-    if seq == 1 or (packed and seq % 2):
-        return f"it does not take {'packed ' if packed else ''}sequences of length {seq}"
+    if seq % 2 or seq < 64:  # stricter than its source, which asks only that a masked length be even
+        return "the sequence length is odd or below 64"
     return None
 
 
 def choose(
-    wanted: str, device: Any, dtype: Any, seq: int, head_dim: int, *, packed: bool = False, dropout: bool = False
+    wanted: str, device: Any, dtype: Any, seq: int, head_dim: int, *, dropout: bool = False
 ) -> tuple[Callable[..., Heads], str]:
     """The kernel for the mesh's `device`, and its name. A fallback to the plain one comes with its reason."""
     name = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, "plain") if wanted == "auto" else wanted
     if name == "plain":
         return plain, name
-    reason = "attention dropout is on" if dropout else _obstacle(name, device, dtype, seq, head_dim, packed)
+    reason = "attention dropout is on" if dropout else _obstacle(name, device, dtype, seq, head_dim)
     if reason and wanted != "auto":
         raise ZooError(f"The {name} attention kernel cannot run: {reason}. Use attention='auto'.")
     if reason:
