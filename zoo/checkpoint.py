@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -132,6 +133,7 @@ def _finish_saves() -> None:
 # Orbax writes through thread pools, which Python closes before `atexit` handlers run. These hooks run last in, first
 # out, so this one comes before that of `concurrent.futures`, which Orbax has imported.
 threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
+FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)  # those refuse to start Orbax's threads by then
 
 
 @dataclasses.dataclass(frozen=True)

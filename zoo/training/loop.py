@@ -80,7 +80,7 @@ def _run(setup: Setup, trainer: Trainer, display: Display) -> None:
                         scores = _validate(setup, trainer) if validate else {}
                     log.write(last=scores)
                     if save:  # after the metrics, so that a checkpoint's steps are all logged and finite
-                        trainer.save(setup.folder.path, setup.batches, wait=False)
+                        trainer._start_save(setup.folder.path, setup.batches)
     finally:
         display.stop()
         trainer.wait()

@@ -107,6 +107,12 @@ class Trainer:
 
         With `wait=False` the files are written while training goes on; `wait()` blocks until they are whole.
         """
+        self._start_save(path, batches)
+        if wait or not checkpoint.FINISHES_AT_EXIT:
+            self.wait()
+
+    def _start_save(self, path: PathLike, batches: Any) -> None:
+        """Always in the background, for a caller that is sure to `wait`."""
         run = checkpoint.absolute(path)
         self._writer = self._writer or checkpoint.Writer()
         self.wait()
@@ -134,8 +140,6 @@ class Trainer:
                 f"{os.fspath(path)} holds step {self.steps} already, with other weights or another data position. "
                 "It will not be overwritten: save to another folder, or after another step."
             )
-        if wait:
-            self.wait()
 
     def wait(self) -> None:
         """Block until the last save is whole. A save that failed raises here."""
