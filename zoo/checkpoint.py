@@ -107,7 +107,7 @@ class Writer:
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError
             self._orbax = None  # the next save starts afresh
             self._discard()
-            raise ZooError(f"Could not write the checkpoint {self._path}: {error}") from error
+            raise ZooError(f"Could not write the checkpoint {self._path}: {error!s:.500}") from error
 
     def _discard(self) -> None:
         """Remove what a failed save left. Its writes may still be landing, and must not land in the next attempt."""
@@ -211,7 +211,7 @@ def reading(path: epath.Path) -> Iterator[None]:
     except jax.errors.JaxRuntimeError:
         raise
     except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
-        raise ZooError(f"Could not read {path}; it may be damaged. Orbax says: {error}") from error
+        raise ZooError(f"Could not read {path}; it may be damaged. Orbax says: {error!s:.300}") from error
 
 
 def check_shapes(where: epath.Path, group: str, saved: Shapes, shapes: Shapes) -> None:

@@ -63,3 +63,8 @@ def test_the_whole_batchs_logits_never_exist():
 def test_each_remat_policy_keeps_less_than_the_one_before():
     none, matmuls, full = (scratch("fsdp", seq=64, layers=12, remat=name) for name in ("none", "matmuls", "full"))
     assert none > 1.2 * matmuls > 1.5 * full
+
+
+def test_gpt_smalls_default_step_keeps_about_ten_activations_a_layer():
+    activation = 8 * 1024 * 768 * 4
+    assert scratch("ddp", devices=1, name="gpt-small", rows=8, seq=1024) < 12 * 10 * activation + 2e9

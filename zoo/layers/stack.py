@@ -50,7 +50,7 @@ def run_stack(
         raise unknown("remat policy", remat, POLICIES)
     if state := variables(blocks, nnx.Not(nnx.Param)):
         raise ZooError(f"Stacked blocks may hold only parameters: changes to {next(iter(state))} would be lost.")
-    scan = _scans(blocks, scan)
+    scan = _scans(blocks, remat, scan)
     if remat != "none":  # The recomputation gathers the weights, and the block's backward pass reuses them.
         blocks = nnx.clone(blocks)
         for variable in variables(blocks).values():
@@ -76,14 +76,16 @@ def run_stack(
 
 
 def describe_stack(blocks: nnx.Module, remat: str, scan: bool | None) -> str:
-    return f"{'scanned' if _scans(blocks, scan) else 'unrolled'}, remat {remat}"
+    return f"{'scanned' if _scans(blocks, remat, scan) else 'unrolled'}, remat {remat}"
 
 
-def _scans(blocks: nnx.Module, asked: bool | None) -> bool:
+def _scans(blocks: nnx.Module, remat: str, asked: bool | None) -> bool:
     """Unrolled layers run faster; scanned ones compile in constant time and gather strictly one block at a time."""
     if asked is not None:
         return asked
     params = list(variables(blocks).values())
     layout = shared_layout(params)
     looped = any("expert" in p.get_metadata("out_sharding", ()) for p in params)  # slow to compile, and loops anyway
-    return params[0].shape[0] > MOST_UNROLLED or looped or layout.splits_parameters or layout.platform == "tpu"
+    # Unrolled, jax 0.10's CPU compiler saves little memory by remat.
+    by_platform = layout.platform == "tpu" or (layout.platform == "cpu" and remat != "none")
+    return params[0].shape[0] > MOST_UNROLLED or looped or layout.splits_parameters or by_platform
