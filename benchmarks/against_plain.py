@@ -19,7 +19,7 @@ from flax import nnx
 import zoo
 
 
-def main(what: Literal["speed", "memory"], name: str, /, batch_size: int = 8, rounds: int = 7, steps: int = 2) -> None:
+def main(what: Literal["speed", "memory"], name: str, /, batch_size: int = 8, rounds: int = 15, steps: int = 1) -> None:
     model = zoo.load(name, devices=jax.devices()[:1])
     layout, config, tx = zoo.layout_of(model), model.config, optax.adamw(3e-4)
     trainer = zoo.Trainer(model, tx)

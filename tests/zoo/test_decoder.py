@@ -54,7 +54,7 @@ def test_any_batch_size_and_length_gives_the_textbook_logits(preset, rows, seq):
 def test_changing_a_token_changes_no_earlier_logits():
     model, tokens = tiny("hybrid", seq_len=160), make_batch(4, 160)["inputs"]
     before = np.asarray(model(tokens))
-    for position in (1, 63, 64, 80, 159):  # around the edges of attention's blocks and of tp's pieces
+    for position in (1, 80, 127, 128, 159):  # around the edges of attention's blocks and of tp's pieces
         changed = tokens.copy()
         changed[:, position] = (changed[:, position] + 1) % 200
         after = np.asarray(model(changed))

@@ -15,7 +15,7 @@ from zoo.errors import ZooError
 Heads = Float[Array, "batch seq heads head_dim"]
 Segments = Int[Array, "batch seq"] | None
 
-PLAIN_BLOCK, PLAIN_MOST_BLOCKS = 64, 8
+PLAIN_BLOCK, PLAIN_MOST_BLOCKS = 128, 8
 
 
 def plain(
