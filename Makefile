@@ -11,7 +11,7 @@ test: $(VENV)/installed
 	$(BIN)/pytest -n 2
 
 test-slow: $(VENV)/installed
-	$(BIN)/pip install --quiet torch==2.13.0 transformers
+	$(BIN)/pip install --quiet torch==2.13.0 transformers wandb
 	$(BIN)/pytest -m slow
 
 lint: $(VENV)/installed

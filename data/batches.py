@@ -79,6 +79,10 @@ class Batches:
         self._step += 1
         return batch
 
+    def peek(self) -> Batch:
+        """The next batch, without moving on."""
+        return self._place(self._dataset[self._step])
+
     def get_state(self) -> dict[str, Any]:
         """The number of batches handed out, and what their order depends on."""
         return {"step": self._step, **self._identity}

@@ -87,6 +87,10 @@ class Layout:
         return self.sharding(to_spec([self.batch_axes]))
 
     @property
+    def spans_hosts(self) -> bool:
+        return self.mesh.is_multi_process
+
+    @property
     def parameters(self) -> int:
         """The model's parameter count, without padding."""
         return sum(math.prod(placement.unpadded) for placement in self.params.values())

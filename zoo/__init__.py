@@ -10,6 +10,8 @@ __all__ = [
     "ZooError",
     "bench",
     "data",
+    "evaluate",
+    "initialize",
     "layers",
     "layout_of",
     "list_models",
@@ -29,6 +31,8 @@ __all__ = [
 if TYPE_CHECKING:
     from zoo import data, layers, sharding
     from zoo.benchmark import bench
+    from zoo.cluster.launch import initialize
+    from zoo.evaluation import evaluate
     from zoo.loading import load, save, shard
     from zoo.models.registry import list_models, register
     from zoo.prediction import predict
@@ -46,6 +50,8 @@ else:
             "Trainer": "training.trainer",
             "bench": "benchmark",
             "data": "",
+            "evaluate": "evaluation",
+            "initialize": "cluster.launch",
             "layers": "",
             "layout_of": "sharding.variables",
             "list_models": "models.registry",

@@ -9,6 +9,10 @@ class ZooError(Exception):
     """A mistake that the user can correct. The message gives the cause and the remedy."""
 
 
+class DamagedError(ZooError):
+    """A checkpoint's files are not what was written."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str], hint: str = "") -> ZooError:
     """The error for a name that does not exist, with the nearest ones that do."""
     known = list(known)

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import jax
 from flax import nnx
 
-from zoo.checkpoint import Writer, absolute
+from zoo.checkpoints.folders import absolute
+from zoo.checkpoints.writer import Writer
+from zoo.cluster.lockstep import on_first
 from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.sharding.resolve import PresetLike
+from zoo.sharding.variables import layout_of
 from zoo.sources import Source
 
 M = TypeVar("M", bound=nnx.Module)
@@ -66,11 +68,14 @@ def shard(
 def save(model: nnx.Module, path: PathLike) -> None:
     """Write the model's weights and config to the new folder `path`, for `zoo.load` or `zoo.shard`."""
     folder = absolute(path)
-    if folder.exists():
-        if not folder.is_dir() or any(folder.iterdir()):
-            raise ZooError(f"{os.fspath(path)} exists already and will not be overwritten. Choose another path.")
-        if jax.process_index() == 0:
+
+    def make_way() -> None:
+        if folder.exists():
+            if not folder.is_dir() or any(folder.iterdir()):
+                raise ZooError(f"{os.fspath(path)} exists already and will not be overwritten. Choose another path.")
             folder.rmdir()
+
+    on_first(make_way, layout_of(model).spans_hosts)
     writer = Writer()
     writer.start(folder, model, None)
     writer.wait()

@@ -1,4 +1,4 @@
-"""The options of `train`, `bench` and `verify`, which are also the command line's flags. Does not import JAX."""
+"""The options of the commands' functions, which are also the command line's flags. Does not import JAX."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class TrainOptions(StepOptions):
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
     out: str | None = None
-    """The run folder. The same command again resumes it. Default: runs/SOURCE."""
+    """The run folder, local or gs://. The same command again resumes it. Default: runs/SOURCE."""
     steps: int | None = None
     """The step to stop at. Default: the model's."""
     lr: float | None = None
@@ -71,15 +71,43 @@ class TrainOptions(StepOptions):
     """Steps between validations; 0 validates at the last step only."""
     save_every: int = 500
     """Steps between checkpoints; 0 saves at the last step only."""
+    keep: int = 3
+    """How many of the latest checkpoints stay, beside the best by validation; 0 keeps all."""
+    max_skipped: int = 10
+    """Stop after this many steps in a row whose loss or gradient is not finite."""
+    tensorboard: bool = False
+    """Also log to OUT/tensorboard."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+    profile: bool = False
+    """Write a JAX trace of three steps to OUT/profile."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_counts("steps")
-        self._check_counts("warmup", "eval_every", "save_every", "seed", least=0)
+        self._check_counts("steps", "max_skipped")
+        self._check_counts("warmup", "eval_every", "save_every", "keep", "seed", least=0)
         check_seed(self.seed)
         for name in ("lr", "weight_decay", "clip"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalOptions(StepOptions):
+    preset: str = "ddp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    data: str | None = None
+    """What to evaluate on, as for `zoo train`. Default: the run's own validation data."""
+    split: str | None = None
+    """`val`, `train` or `all`. Default: all of --data."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    seq_len: int | None = None
+    """Tokens in a sequence. Default: the run's, or the model's context."""
+    microbatches: int = 1
+    """Split each batch into this many parts."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,14 +11,15 @@ import jax
 import numpy as np
 from flax import nnx
 
-from zoo.checkpoint import WEIGHTS, Checkpoint, absolute
+from zoo.checkpoints.folders import absolute
+from zoo.checkpoints.plain import PlainCheckpoint
+from zoo.checkpoints.reader import WEIGHTS, Checkpoint
 from zoo.data.batch import check_length
 from zoo.errors import ZooError, check_seed, unknown
 from zoo.files import PathLike
 from zoo.models.config import MixerConfig
 from zoo.models.custom import OBJECT, CustomConfig, import_module
 from zoo.models.registry import FAMILIES, MODELS, Entry, Recipe, nearest_recipe
-from zoo.plain_orbax import PlainCheckpoint
 from zoo.sharding.resolve import PresetLike
 from zoo.sharding.variables import abstract_model, assign, initialize, values
 

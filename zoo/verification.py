@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from zoo.checkpoint import WEIGHTS
+from zoo.checkpoints.reader import WEIGHTS
 from zoo.data.batch import Batch, as_arrays, count_rows
 from zoo.data.placement import from_whole, global_to_host
 from zoo.errors import ZooError

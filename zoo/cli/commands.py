@@ -10,22 +10,26 @@ from typing import Any
 from rich.filesize import decimal
 
 import zoo
-from zoo.cli.parsing import Bench, List, Predict, Train, Verify, overrides
+from zoo.cli.hosts import prints
+from zoo.cli.parsing import Bench, Eval, List, Predict, Train, Verify, overrides
 from zoo.models.registry import MODELS
-from zoo.options import BenchOptions, TrainOptions, VerifyOptions
+from zoo.options import BenchOptions, EvalOptions, TrainOptions, VerifyOptions
 from zoo.sharding.presets import PRESETS, spell
 
 Rows = list[dict[str, Any]]
 
 
 def run(command: Any) -> int:
-    if getattr(command, "simulate", None) is not None:
-        if not command.simulate.isdecimal():
-            raise zoo.ZooError(f"--simulate takes a number of devices, like 8; found {command.simulate!r}.")
-        zoo.simulate(int(command.simulate))
     if ":" in getattr(command, "source", ""):
         sys.path.append(os.getcwd())  # for package.module:factory; last, so that it shadows nothing
-    actions: dict[type, Any] = {List: _list, Train: _train, Predict: _predict, Bench: _bench, Verify: _verify}
+    actions: dict[type, Any] = {
+        List: _list,
+        Train: _train,
+        Eval: _eval,
+        Predict: _predict,
+        Bench: _bench,
+        Verify: _verify,
+    }
     return actions[type(command)](command)
 
 
@@ -62,6 +66,17 @@ def _train(command: Train) -> int:
     return 0
 
 
+def _eval(command: Eval) -> int:
+    result = zoo.evaluate(command.source, set=overrides(command.set), **_options(command, EvalOptions))
+    if command.json:
+        print(json.dumps(result))
+        return 0
+    for name, value in result.items():
+        if not isinstance(value, list):
+            print(f"{name:<11}", format(value, {float: ".4f", int: ","}.get(type(value), "")))
+    return 0
+
+
 def _bench(command: Bench) -> int:
     _by_preset(command, zoo.bench, BenchOptions, _bench_table)
     return 0
@@ -75,7 +90,8 @@ def _by_preset(command: Any, action: Any, options: Any, table: Callable[[str, Ro
     """Run a command that gives a row for each preset, and report them."""
 
     def done(row: dict[str, Any]) -> None:
-        print(f"{row['preset']}: {'cannot run' if row['reason'] else 'done'}", file=sys.stderr)
+        if prints():
+            print(f"{row['preset']}: {'cannot run' if row['reason'] else 'done'}", file=sys.stderr)
 
     rows = action(command.source, set=overrides(command.set), on_row=done, **_options(command, options))
     ran = [row for row in rows if not row["reason"]]

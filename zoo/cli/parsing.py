@@ -9,7 +9,7 @@ import tyro
 from tyro.conf import Positional, UseAppendAction, arg
 
 from zoo.errors import ZooError, unknown
-from zoo.options import BenchOptions, TrainOptions, VerifyOptions
+from zoo.options import BenchOptions, EvalOptions, TrainOptions, VerifyOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,22 +21,37 @@ class List:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelFlags:
+class HostFlags:
+    simulate: Annotated[str | None, arg(metavar="N|PxN")] = None
+    """Run on N simulated CPU devices, or as P local processes with N each."""
+    coordinator: Annotated[str | None, arg(metavar="HOST:PORT")] = None
+    """Where process 0 listens. Not needed on a TPU pod or under Slurm."""
+    num_processes: int | None = None
+    """How many processes the job has."""
+    process_id: int | None = None
+    """Which one this is, from 0."""
+    json: bool = False
+    """Print JSON alone on standard output."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags(HostFlags):
     source: Annotated[Positional[str], arg(metavar="SOURCE")] = "gpt-nano"
     """A name from `zoo list`, a run or checkpoint folder, or package.module:factory."""
     set: Annotated[UseAppendAction[list[list[str]]], arg(metavar="KEY=VALUE")] = dataclasses.field(default_factory=list)
     """Override fields of the model's config, like --set layers=2 dropout=0.1."""
     config: Annotated[str | None, arg(metavar="FILE.toml")] = None
     """Read options from a file, with the model's fields in its [set] table. Flags win."""
-    simulate: Annotated[str | None, arg(metavar="N")] = None
-    """Run on N simulated CPU devices."""
-    json: bool = False
-    """Print JSON alone on standard output."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Train(TrainOptions, ModelFlags):
     """Train a model, resume its run, or fine-tune from another run."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Eval(EvalOptions, ModelFlags):
+    """Measure a trained model's loss and perplexity, or its accuracy."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +65,7 @@ class Verify(VerifyOptions, ModelFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict:
+class Predict(HostFlags):
     """Print the likeliest classes of images."""
 
     source: Annotated[Positional[str], arg(metavar="RUN")]
@@ -63,13 +78,16 @@ class Predict:
     """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
     checkpoint: str | None = None
     """The weights, where RUN is package.module:factory."""
-    simulate: Annotated[str | None, arg(metavar="N")] = None
-    """Run on N simulated CPU devices."""
-    json: bool = False
-    """Print JSON alone on standard output."""
 
 
-COMMANDS: dict[str, Any] = {"list": List, "train": Train, "predict": Predict, "bench": Bench, "verify": Verify}
+COMMANDS: dict[str, Any] = {
+    "list": List,
+    "train": Train,
+    "eval": Eval,
+    "predict": Predict,
+    "bench": Bench,
+    "verify": Verify,
+}
 STYLE = (tyro.conf.DisallowNone,)
 
 

@@ -1,7 +1,9 @@
 """What a run prints: its opening summary and its progress."""
 
+import contextlib
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -33,7 +35,7 @@ def summary(setup: Setup, model: Any, opt_state: Any) -> list[tuple[str, str]]:
         *(model.describe(options.seq_len) if is_zoo_model(model) else {}).items(),
         *(("data", note) for note in setup.notes),
         ("optimizer", f"AdamW, peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"),
-        ("out", str(setup.folder.path)),
+        ("out", setup.folder.name),
     ]
     whole = [f"{path} (over {', '.join(p.replicated)})" for path, p in layout.params.items() if p.replicated]
     return lines + ([("replicated", f"no dimension divides in {', '.join(whole)}")] if whole else [])
@@ -50,7 +52,7 @@ class Display:
             progress.TextColumn("{task.description}"),
             console=self.console,
             transient=True,
-            disable=quiet or not self.console.is_terminal,
+            disable=self.console.quiet or not self.console.is_terminal,
             refresh_per_second=2,
         )
         self._printed = 0.0
@@ -58,11 +60,22 @@ class Display:
     def say(self, label: str, text: str) -> None:
         self.console.print(f"{label:<11} {text}")
 
-    def start(self, step: int, steps: int) -> None:
-        self._steps, self._task = steps, self._bar.add_task("compiling", total=steps, completed=step)
-        self._bar.start()
+    def warn(self, text: str) -> None:
+        """Also when the run is quiet."""
+        if jax.process_index() == 0:
+            print(f"warning: {text}", file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def progress(self, step: int, steps: int) -> Iterator[None]:
+        self._task = self._bar.add_task("compiling", total=steps, completed=step)
+        with contextlib.nullcontext() if self._bar.disable else self._bar:
+            yield
 
     def update(self, row: Mapping[str, Any], seconds_left: float | None) -> None:
+        if "skipped" in row:
+            self.say(
+                f"step {row['step']}", f"skipped: the loss or gradient is not finite ({row['skipped_total']} so far)"
+            )
         text = f"loss {row['loss']:.4f}"
         if "accuracy" in row:
             text += f"  accuracy {row['accuracy']:.1%}"
@@ -77,7 +90,3 @@ class Display:
             self._printed = time.monotonic()
             validation = "".join(f"  {name} {row[name]:.4f}" for name in ("val_loss", "val_accuracy") if name in row)
             self.say(f"step {row['step']}", text + validation)
-
-    def stop(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()

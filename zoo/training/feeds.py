@@ -33,27 +33,36 @@ class Feed:
 
     def batches(self, layout: Layout, batch_size: int, seed: int) -> tuple[Batches, Batches]:
         """For training and for validation."""
-        limit = {"classes" if self.inputs.image_size else "vocab": self.inputs.outputs}  # if the model names no axis
-        layout = dataclasses.replace(layout, lengths={**layout.lengths, **limit})
+        layout = self._bounded(layout)
         shared = {"batch_size": batch_size, "seed": seed, **self.settings}
         if self.val_data is None:
             return self.read(self.data, layout, **shared), self.read(self.data, layout, split="val", **shared)
         shared["split"] = "all"
         return self.read(self.data, layout, **shared), self.read(self.val_data, layout, repeat=False, **shared)
 
+    def once(self, layout: Layout, batch_size: int, split: str) -> Batches:
+        settings = {"batch_size": batch_size, "split": split, "repeat": False, **self.settings}
+        return self.read(self.data, self._bounded(layout), **settings)
 
-def open_feed(source: Source, options: TrainOptions, overrides: Mapping[str, Any]) -> Feed:
+    def _bounded(self, layout: Layout) -> Layout:
+        """A layout by which ids are checked even if the model names no axis."""
+        limit = {"classes" if self.inputs.image_size else "vocab": self.inputs.outputs}
+        return dataclasses.replace(layout, lengths={**layout.lengths, **limit})
+
+
+def open_feed(source: Source, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
+    """`overrides` are the fields that must not be fitted to the data. With None, the whole model stays as it is."""
     inputs = source.inputs(options.seq_len)
     return (_images if inputs.image_size else _text)(source, inputs, options, overrides)
 
 
-def _text(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any]) -> Feed:
+def _text(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
     files, val_files = (None if path is None else find_files(path) for path in (options.data, options.val_data))
     tokenizer, notes = _tokenizer(source, inputs, options, needed=not (files and holds_tokens(files))), []
     if tokenizer is None and val_files and not holds_tokens(val_files):
         raise ZooError(f"--data holds tokens and {options.val_data} holds text. Name the tokenizer in --tokenizer.")
     if tokenizer and tokenizer.vocab_size > inputs.outputs:
-        if source.checkpoint or "vocab_size" in overrides or not isinstance(source.config, DecoderConfig):
+        if source.checkpoint or "vocab_size" in (overrides or {}) or not isinstance(source.config, DecoderConfig):
             raise ZooError(
                 f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, but the model's vocabulary has "
                 f"{inputs.outputs}. Use the model's own tokenizer, or a new model with a larger vocab_size."
@@ -91,7 +100,7 @@ def _reference_text(tokenizer: Tokenizer) -> Corpus:
     return Corpus("Python's reference text (pydoc_data)", (tokens,), tokenizer)
 
 
-def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any]) -> Feed:
+def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
     from zoo.data.labelled import ImageSet, images  # needs Pillow
 
     if options.data is None or options.tokenizer is not None:
@@ -101,7 +110,9 @@ def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Ma
     found = ImageSet.open(options.data)
     held_out = None if options.val_data is None else ImageSet.open(options.val_data).with_classes(found.classes)
     notes = [f"{found.name}, {len(found.labels):,} images in {len(found.classes)} classes"]
-    if isinstance(source.config, MixerConfig):
+    if overrides is None:
+        found = found.with_classes((source.checkpoint and source.checkpoint.classes()) or found.classes)
+    elif isinstance(source.config, MixerConfig):
         source = source.override({"classes": overrides.get("classes", len(found.classes))})
         inputs = source.inputs()
         if source.checkpoint and source.checkpoint.classes() not in (None, found.classes):

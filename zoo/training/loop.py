@@ -1,13 +1,18 @@
 """`zoo.train`: a whole run, from options to a run folder."""
 
 import contextlib
+import math
+import signal
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
-
-from zoo.checkpoint import RANDOM, saved_steps
+from zoo.checkpoints.folders import check_writable, saved_steps
+from zoo.checkpoints.reader import RANDOM
+from zoo.checkpoints.retention import best
+from zoo.cluster.lockstep import Stopped, in_step, on_first, together
+from zoo.cluster.signals import deferred_signals
 from zoo.compilation import compilation_cache
+from zoo.data.batch import Batch
 from zoo.errors import ZooError
 from zoo.options import TrainOptions
 from zoo.sharding.variables import initialize
@@ -15,7 +20,8 @@ from zoo.sources import SourceLike
 from zoo.training.display import Display, summary
 from zoo.training.metrics import MetricsLog
 from zoo.training.optimizers import optimizer
-from zoo.training.setup import Setup, prepare
+from zoo.training.profiling import Profile
+from zoo.training.setup import Setup, prepare_on_every_host
 from zoo.training.trainer import Trainer
 
 
@@ -24,82 +30,162 @@ def train(
 ) -> dict[str, Any]:
     """Train or resume, as `zoo train` does, and return the last line of metrics.jsonl with the run folder as `out`.
 
-    `options` are that command's flags, with underscores. `set` overrides fields of the model's config.
+    `options` are that command's flags, with underscores. `set` overrides fields of the model's config. After Ctrl-C or
+    SIGTERM it saves, and then raises `KeyboardInterrupt` or `SystemExit`.
     """
-    setup = prepare(source, TrainOptions.of(options), set or {})
-    display, out = Display(quiet), setup.folder.path
-    done = max(saved_steps(out), default=0)
-    if done >= setup.options.steps:
-        display.say("done", f"{out} is at step {done} already. Raise --steps to go on, or choose another --out.")
-    else:
-        with compilation_cache(), contextlib.closing(setup.batches), contextlib.closing(setup.validation):
-            _run(setup, _trainer(setup, display, resume=done > 0), display)
-        display.say("saved", f"{out}, step {setup.options.steps}")
-    return {**(setup.folder.rows() or [{"step": done}])[-1], "out": str(out)}
+    setup = prepare_on_every_host(source, TrainOptions.of(options), set or {})
+    display, folder = Display(quiet), setup.folder
+    with compilation_cache(), contextlib.ExitStack() as stack:
+        stack.callback(setup.batches.close)
+        stack.callback(setup.validation.close)
+        with together():
+            setup.batches.peek()  # ids that the model lacks most likely show here, before anything is written
+        on_first(lambda: stack.enter_context(folder.claimed(setup.record["identity"])))
+        check_writable(folder.path)
+        trainer = _trainer(setup, display, resume=bool(on_first(lambda: saved_steps(folder.path))))
+        if trainer.steps < setup.options.steps:
+            _Run(setup, trainer, display).to_the_end()
+        else:
+            _finish(setup, trainer, display)
+        return {**on_first(lambda: folder.last_row() or {"step": trainer.steps}), "out": folder.name}
 
 
 def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
-    model, options = setup.model, setup.options
+    model, options, folder = setup.model, setup.options, setup.folder
     tx = optimizer(model, "adamw", setup.schedule(), weight_decay=options.weight_decay, clip=options.clip)
     trainer = Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
     for label, text in summary(setup, model, trainer.opt_state):
         display.say(label, text)
-    position = setup.batches.get_state()
-    next(setup.batches)  # ids that the model lacks most likely show in the first batch, before any compile
-    setup.batches.set_state(position)
     if not resume:
-        if setup.folder.stored:
+        if folder.stored:
             display.say("restarted", "this run has no checkpoint, so it and its metrics start again")
         setup.source.fill(model, options.seed)
         return Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
     initialize(model, setup.source.factory(options.seed), RANDOM)
-    display.say("resumed", f"from step {trainer.restore(setup.folder.path, setup.batches)}")
-    if setup.folder.stored and (before := setup.folder.stored["options"]["steps"]) != options.steps:
-        display.say("schedule", f"the learning rate now decays over {options.steps} steps, not {before}")
+    trainer.steps, trainer.opt_state = trainer._saves.restore(
+        folder.path, trainer.opt_state, setup.batches, display.warn
+    )
+    if trainer.steps < options.steps:
+        display.say("resumed", f"from step {trainer.steps}")
+        if folder.stored and (before := folder.stored["options"]["steps"]) != options.steps:
+            display.say("schedule", f"the learning rate now decays over {options.steps} steps, not {before}")
     return trainer
 
 
-def _run(setup: Setup, trainer: Trainer, display: Display) -> None:
-    options, log = setup.options, MetricsLog(setup, display)
-    if jax.process_index() == 0:
-        setup.folder.begin(setup.record, trainer.steps)
-    display.start(trainer.steps, options.steps)
-    try:
+def _finish(setup: Setup, trainer: Trainer, display: Display) -> None:
+    """A run may have been stopped after its last step, but before its last validation."""
+    folder, step = setup.folder, trainer.steps
+    last = on_first(folder.last_row)
+    if last and last["step"] == step and "val_loss" not in last:
+        scores = _scores(trainer.evaluate(setup.validation))
+        on_first(lambda: folder.amend_last_row(scores))
+    display.say("done", f"{folder.name} is at step {step} already. Raise --steps to go on, or choose another --out.")
+
+
+def _scores(means: Mapping[str, Any]) -> dict[str, float]:
+    return {f"val_{name}": mean for name, mean in means.items() if name != "weight" and isinstance(mean, float)}
+
+
+class _Run:
+    """The steps of a run. Each choice in here follows from values that all processes share."""
+
+    def __init__(self, setup: Setup, trainer: Trainer, display: Display) -> None:
+        self._setup, self._trainer, self._display = setup, trainer, display
+        self._position = setup.batches.get_state()  # as of the last step; the batches themselves are ahead of it
+        self._saved, self._overdue = trainer.steps, False
+        self._best = on_first(lambda: best(setup.folder.path))
+
+    def to_the_end(self) -> None:
+        setup, trainer, display = self._setup, self._trainer, self._display
+        try:
+            with contextlib.ExitStack() as stack:
+                self._signal = stack.enter_context(deferred_signals(display.warn))
+                self._log = stack.enter_context(contextlib.closing(MetricsLog(setup, display, trainer.steps)))
+                stack.enter_context(display.progress(trainer.steps, setup.options.steps))
+                self._take_steps(stack.enter_context(contextlib.closing(Profile(setup, trainer.steps, display))))
+                trainer.wait()
+        except Stopped as stop:
+            display.say("stopped", f"by {signal.Signals(stop.signal).name}. {self._how_to_go_on()}")
+            raise (KeyboardInterrupt() if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal)) from None
+        if self._best and self._best[0] != trainer.steps:
+            display.say("best", f"val_loss {self._best[1]:.4f}, in {setup.folder.name}/checkpoints/{self._best[0]}")
+        display.say("saved", f"{setup.folder.name}, step {trainer.steps}")
+
+    def _take_steps(self, profile: Profile) -> None:
+        options, trainer, log = self._setup.options, self._trainer, self._log
+        batches = in_step(self._draw(), self._signal)
         for step in range(trainer.steps + 1, options.steps + 1):
-            with _keeping_progress(setup, trainer, log):
-                batch = next(setup.batches)
-            log.add(step, trainer.step(batch))
-            validate, save = (
-                step == options.steps or (every and step % every == 0)
-                for every in (options.eval_every, options.save_every)
-            )
-            if validate or save:
+            with self._keeping_progress():
+                batch, self._position = next(batches)
+            with profile.around(step, log):
+                log.add(step, trainer.step(batch))
+            last = step == options.steps
+            validate, save = (last or (n > 0 and step % n == 0) for n in (options.eval_every, options.save_every))
+            if validate or save or self._overdue:
                 log.drain()
                 with log.paused():
-                    with _keeping_progress(setup, trainer, log):
-                        scores = _validate(setup, trainer) if validate else {}
-                    log.write(last=scores)
-                    if save:  # after the metrics, so that a checkpoint's steps are all logged and finite
-                        trainer._start_save(setup.folder.path, setup.batches)
-    finally:
-        display.stop()
-        trainer.wait()
+                    self._pause(validate, save or self._overdue, last)
+            self._stop_if(log.skipped_in_a_row >= options.max_skipped)
 
+    def _pause(self, validate: bool, save: bool, last: bool) -> None:
+        log, step = self._log, self._trainer.steps
+        with self._keeping_progress():
+            scores = _scores(self._trainer._evaluate(self._setup.validation, self._signal)) if validate else {}
+        log.write(scores)
+        loss = scores.get("val_loss", math.nan)
+        self._stop_if(last and log.skipped_in_a_row > 0 and not math.isfinite(loss))
+        self._stop_if(log.skipped_in_a_row >= self._setup.options.max_skipped)
+        improved = loss < (self._best[1] if self._best else math.inf) and (save or self._setup.options.save_every > 0)
+        # Weights that give no finite gradient may be lost for good, and must not push out the checkpoints before them.
+        self._overdue = save and log.skipped_in_a_row > 0 and not last
+        if improved or (save and not self._overdue):
+            self._save(loss if math.isfinite(loss) else None)
+        if improved:
+            self._best = step, loss
 
-@contextlib.contextmanager
-def _keeping_progress(setup: Setup, trainer: Trainer, log: MetricsLog) -> Iterator[None]:
-    """A bad record that turns up late must not cost the steps taken since the last checkpoint."""
-    try:
-        yield
-    except ZooError as error:
-        log.drain()
-        log.write()
-        trainer.save(setup.folder.path, setup.batches)
-        raise ZooError(
-            f"{error}\nStep {trainer.steps} is saved. With other data, go on from this run as SOURCE."
-        ) from None
+    def _draw(self) -> Iterator[tuple[Batch, dict[str, Any]]]:
+        """A write that failed on one process comes out here, because here all processes hear of it."""
+        batches = self._setup.batches
+        for _ in range(self._trainer.steps, self._setup.options.steps):
+            self._trainer._saves.writer.check()
+            self._log.check()
+            yield next(batches), batches.get_state()
 
+    def _save(self, val_loss: float | None) -> None:
+        setup, trainer = self._setup, self._trainer
+        with together():
+            self._log.commit()  # first, so that a checkpoint's steps are all logged
+        state = trainer.steps, trainer.opt_state, setup.batches, self._position
+        trainer._saves.start(setup.folder.path, *state, setup.options.keep, val_loss=val_loss)
+        self._saved = trainer.steps
 
-def _validate(setup: Setup, trainer: Trainer) -> dict[str, float]:
-    means = trainer.evaluate(setup.validation)
-    return {f"val_{name}": mean for name, mean in means.items() if name != "weight" and isinstance(mean, float)}
+    @contextlib.contextmanager
+    def _keeping_progress(self) -> Iterator[None]:
+        """Neither a signal nor a bad record that turns up late must cost the steps since the last checkpoint."""
+        try:
+            yield
+        except (Stopped, ZooError) as error:
+            self._log.drain()
+            self._log.write()
+            self._trainer.wait()
+            if self._trainer.steps > self._saved:
+                self._save(None)
+                self._trainer.wait()
+            if isinstance(error, Stopped) or not self._saved:
+                raise
+            raise ZooError(
+                f"{error}\nStep {self._saved} is saved. With other data, go on from this run as SOURCE."
+            ) from None
+
+    def _stop_if(self, diverged: bool) -> None:
+        if diverged:
+            count, log = self._log.skipped_in_a_row, self._log
+            self._trainer.wait()
+            last = f"The last checkpoint is step {self._saved}" if self._saved else "Nothing was saved"
+            raise ZooError(
+                f"Training diverged at step {log.step - count + 1}: the loss or the gradient was not finite in {count} "
+                f"steps in a row, which were skipped. {last}. Try a lower --lr in another --out."
+            )
+
+    def _how_to_go_on(self) -> str:
+        return f"Step {self._saved} is saved; the same command resumes it." if self._saved else "No step was taken."

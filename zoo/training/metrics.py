@@ -1,4 +1,4 @@
-"""From each step's metrics on the devices to lines of metrics.jsonl and the progress display."""
+"""From each step's metrics on the devices to lines of metrics.jsonl, the sinks and the progress display."""
 
 import collections
 import contextlib
@@ -9,23 +9,37 @@ from typing import Any
 import jax
 import numpy as np
 
+from zoo.cluster.lockstep import on_first
 from zoo.errors import ZooError
 from zoo.training.display import Display
+from zoo.training.folder import Row
 from zoo.training.setup import Setup
+from zoo.training.sinks import Sinks
 
-MOST_AHEAD = 4  # steps that may be queued on the devices
-RATE_WINDOW = 50  # steps
+MOST_AHEAD = 2  # steps that may be queued on the devices, and so must end before a run can stop
+RATE_WINDOW, RATE_AFTER = 50, 4  # steps
 
 
 class MetricsLog:
-    """Fetches each step's metrics a few steps late, so that the devices never wait for the host."""
+    """Fetches each step's metrics a little late, so that the devices never wait for the host. Process 0 writes."""
 
-    def __init__(self, setup: Setup, display: Display) -> None:
+    def __init__(self, setup: Setup, display: Display, done: int) -> None:
         self._setup, self._display = setup, display
         self._pending: collections.deque[tuple[int, dict[str, Any]]] = collections.deque()
         self._times: collections.deque[float] = collections.deque(maxlen=RATE_WINDOW)
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[Row] = []
         self._idle = 0.0
+        self._sinks: Sinks | None = None
+        self._failure: ZooError | None = None
+
+        def begin() -> Row:
+            last = setup.folder.begin(setup.record, done)
+            self._sinks = Sinks(setup.folder, setup.options, done, display.warn)
+            return last or {}
+
+        last = on_first(begin)
+        self.step = done  # the last one fetched
+        self.skipped_in_a_row, self._skipped = last.get("skipped", 0), last.get("skipped_total", 0)
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         self._pending.append((step, metrics))
@@ -45,27 +59,47 @@ class MetricsLog:
         self._idle += time.perf_counter() - start
 
     def write(self, last: Mapping[str, float] | None = None) -> None:
-        rows, self._rows, options = self._rows, [], self._setup.options
-        if not rows:
+        rows, self._rows = self._rows, []
+        if not rows or self._sinks is None:
             return
         rows[-1].update(last or {})
-        if jax.process_index() == 0:
-            self._setup.folder.append(rows)
+        self._append(rows)
         unit, per_step = self._setup.unit
-        rate = rows[-1].get(f"{unit}_per_s")
-        self._display.update(rows[-1], rate and (options.steps - rows[-1]["step"]) * per_step / rate)
         for row in rows:
-            if not np.isfinite([row["loss"], row["grad_norm"], row.get("val_loss", 0)]).all():
-                raise ZooError(
-                    f"Training diverged at step {row['step']}: loss {row['loss']}, gradient norm {row['grad_norm']}. "
-                    "Nothing was saved from that step on. Try a lower --lr in another --out."
-                )
+            self._sinks.send(row)
+            rate = row.get(f"{unit}_per_s")
+            self._display.update(row, rate and (self._setup.options.steps - row["step"]) * per_step / rate)
+
+    def check(self) -> None:
+        """`write` keeps its failure for this call, because the other processes would not learn of it there."""
+        if self._failure:
+            raise self._failure
+
+    def commit(self) -> None:
+        if self._sinks:
+            self._append([], durable=True)
+        self.check()
+
+    def close(self) -> None:
+        if self._sinks:
+            self._append([], durable=True)
+            self._sinks.close()
+
+    def _append(self, rows: list[Row], durable: bool = False) -> None:
+        try:
+            if not self._failure:  # the file may end in half a line
+                self._setup.folder.append(rows, durable)
+        except ZooError as error:
+            self._failure = error
 
     def _fetch(self) -> None:
-        step, metrics = self._pending.popleft()
-        row = {"step": step, **{name: _plain(value) for name, value in jax.device_get(metrics).items()}}
+        self.step, metrics = self._pending.popleft()
+        row = {"step": self.step, **{name: _plain(value) for name, value in jax.device_get(metrics).items()}}
+        skipped = bool(row.pop("skipped"))
+        self.skipped_in_a_row, self._skipped = (self.skipped_in_a_row + 1) * skipped, self._skipped + skipped
+        row.update({name: n for name, n in (("skipped", self.skipped_in_a_row), ("skipped_total", self._skipped)) if n})
         self._times.append(time.perf_counter() - self._idle)
-        if len(self._times) > MOST_AHEAD:
+        if len(self._times) > RATE_AFTER:
             unit, per_step = self._setup.unit
             row[f"{unit}_per_s"] = round((len(self._times) - 1) * per_step / (self._times[-1] - self._times[0]), 1)
         self._rows.append(row)

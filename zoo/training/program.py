@@ -79,14 +79,19 @@ class Program:
         self, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
     ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
         forward = functools.partial(self._forward, self.training)
-        grads, sums, state = self.accumulate(forward, self.layout, self.microbatches, params, state, batch)
-        grads = jax.tree.map(sums.mean, grads)
-        shards = self._for_optax(params)
-        updates, opt_state = self.tx.update(self._for_optax(grads), opt_state, shards, value=sums.mean(sums.loss))
+        grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, params, state, batch)
+        grads, shards = jax.tree.map(sums.mean, grads), self._for_optax(params)
+        loss, norm = sums.mean(sums.loss), optax.tree.norm(grads)
+        updates, new_opt_state = self.tx.update(self._for_optax(grads), opt_state, shards, value=loss)
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        if_finite = functools.partial(jax.tree.map, functools.partial(jnp.where, finite))
         # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
-        updated = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(optax.apply_updates(shards, updates))}
-        metrics = {**sums.report(), "grad_norm": optax.tree.norm(grads)}
-        return in_update_layout(self.layout, updated), state, opt_state, metrics
+        shards = if_finite(optax.apply_updates(shards, updates), shards)
+        updated = in_update_layout(self.layout, {path_of(keys): x for keys, x in jax.tree.leaves_with_path(shards)})
+        # Random counters move on after a skipped step; statistics must not take in its values.
+        state = {p: if_finite(x, state[p]) if jnp.issubdtype(x.dtype, jnp.inexact) else x for p, x in after.items()}
+        metrics = {**sums.report(), "grad_norm": norm, "skipped": (~finite).astype(jnp.int32)}
+        return updated, state, if_finite(new_opt_state, opt_state), metrics
 
     def measure(self, params: Arrays, state: Arrays, batch: Batch) -> Sums:
         forward = functools.partial(self._forward, self.evaluation)

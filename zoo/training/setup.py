@@ -1,6 +1,8 @@
 """From the options of `zoo train` to everything that a run needs, checked before anything is compiled or written."""
 
 import dataclasses
+import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +10,16 @@ from typing import Any
 
 import optax
 
-from zoo.checkpoint import absolute
+from zoo.checkpoints.folders import absolute
+from zoo.cluster.lockstep import exchange, together
 from zoo.data.batches import Batches
 from zoo.errors import ZooError
 from zoo.options import TrainOptions
 from zoo.sharding.variables import layout_of
 from zoo.sources import Source, SourceLike
 from zoo.training.feeds import open_feed
-from zoo.training.folder import RunFolder
+from zoo.training.folder import RunFolder, differences
+from zoo.training.sinks import check_installed
 
 FINE_TUNING_RATE = 0.1  # of the recipe's
 FINAL_RATE = 0.1  # of the peak
@@ -45,11 +49,26 @@ class Setup:
         return optax.warmup_cosine_decay_schedule(first, peak, warmup, max(steps, warmup + 1), peak * FINAL_RATE)
 
 
+def prepare_on_every_host(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any]) -> Setup:
+    """Hosts with different options or data would hang, or train on a mixture without a word."""
+    with together():
+        setup = prepare(name, options, overrides)
+    shared = {key: value for key, value in setup.record["options"].items() if key not in ("data", "val_data")}
+    weights = setup.source.checkpoint and str(setup.source.checkpoint.path)
+    facts = {**setup.record["identity"], **shared, "validation": setup.validation.get_state(), "weights": weights}
+    first, *others = exchange(json.loads(json.dumps(facts, default=str)))
+    for index, other in enumerate(others, 1):
+        if changes := differences(first, other):
+            raise ZooError(f"From process 0 to process {index} the run changes: {changes}. Give all hosts the same.")
+    return setup
+
+
 def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any]) -> Setup:
+    check_installed(options)
     source = Source.find(name, overrides, options.checkpoint)
     folder = RunFolder(options.out or _default_out(source))
-    if source.checkpoint and source.checkpoint.path.is_relative_to(absolute(folder.path)):
-        raise ZooError(f"{folder.path} is both SOURCE and --out. Change --out, or repeat the first command.")
+    if source.checkpoint and source.checkpoint.path.is_relative_to(folder.path):
+        raise ZooError(f"{folder.name} is both SOURCE and --out. Change --out, or repeat the first command.")
 
     def plan(source: Source) -> tuple[Any, int]:
         model = source.abstract(options.preset, dtype=options.dtype)
@@ -81,6 +100,8 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         tokenizer=batches.tokenizer.name if batches.tokenizer else None,
         checkpoint=options.checkpoint and str(absolute(options.checkpoint)),
         out=str(folder.path),
+        data=_anchored(options.data),
+        val_data=_anchored(options.val_data),
     )
     config = source.config.fields()
     identity = {
@@ -93,6 +114,13 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
     folder.check_same_run(identity)
     record = {"source": source.name, "model": config, "options": dataclasses.asdict(options), "identity": identity}
     return Setup(source, model, options, batches, validation, folder, record, feed.notes)
+
+
+def _anchored(paths: Any) -> Any:
+    """So that `zoo eval` finds a run's data from any working folder."""
+    if isinstance(paths, str | os.PathLike):
+        return os.path.abspath(os.path.expanduser(paths))
+    return paths and list(map(_anchored, paths))
 
 
 def _default_out(source: Source) -> Path:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
-from zoo.checkpoint import RANDOM, WEIGHTS, absolute, check_shapes, read_tree, reading
+from zoo.checkpoints.folders import absolute
+from zoo.checkpoints.reader import RANDOM, WEIGHTS, check_shapes, read_tree, reading
 from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.sharding.variables import values
@@ -55,7 +55,7 @@ class PlainCheckpoint:
 
     def _match(self, model: nnx.Module) -> dict[str, tuple[str, ...]]:
         """Where each of the model's weights is in the checkpoint. Anything missing or left over is refused."""
-        with reading(self.path), ocp.PyTreeCheckpointer() as orbax:
+        with reading(self.path) as orbax:
             leaves = traverse_util.flatten_dict(orbax.metadata(self.path).item_metadata.tree)
         wanted, random = values(model, WEIGHTS), values(model, RANDOM)
         levels = COLLECTIONS - {key for path in wanted for key in path.split("/")}

@@ -1,0 +1,1 @@
+"""Checkpoints, on top of Orbax. docs/checkpoints.md describes the format."""

@@ -1,0 +1,48 @@
+"""Checksums that hold under any sharding, and a digest for a checkpoint's JSON."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def checksums(arrays: Mapping[str, jax.Array]) -> tuple[dict[str, int], list[str]]:
+    """Each array's checksum, taken where its shards are, and the paths of those that are not finite."""
+    results = jax.device_get(_summaries(dict(arrays)))
+    return {path: int(total) for path, (total, _) in results.items()}, [p for p, (_, ok) in results.items() if not ok]
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode()).hexdigest()
+
+
+@jax.jit
+def _summaries(arrays: dict[str, jax.Array]) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """One program for all: the CPU runtime can deadlock with dozens of collectives in its queue."""
+    return {path: _summary(x) for path, x in arrays.items()}
+
+
+def _summary(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A sum modulo 2**32 has no order. Each term is one-to-one in its word, so any change to one word shows."""
+    words = _words(x)
+    index, stride = jnp.zeros(words.shape, jnp.uint32), 1
+    for dim in reversed(range(words.ndim)):
+        index += lax.broadcasted_iota(jnp.uint32, words.shape, dim) * np.uint32(stride % 2**32)
+        stride *= words.shape[dim]
+    terms = words + index * np.uint32(0x9E3779B9)
+    terms = (terms ^ terms >> 16) * np.uint32(0x85EBCA6B)
+    terms = (terms ^ terms >> 13) * np.uint32(0xC2B2AE35)
+    return jnp.sum(terms ^ terms >> 16, dtype=jnp.uint32), jnp.isfinite(x).all()
+
+
+def _words(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        x = jnp.stack([x.real, x.imag], -1)
+    if x.dtype.itemsize < 4 and not jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(jnp.uint32)
+    return lax.bitcast_convert_type(x, f"uint{min(32, jax.dtypes.itemsize_bits(x.dtype))}").astype(jnp.uint32)

@@ -1,0 +1,108 @@
+"""Where a run keeps its checkpoints, on a disk or in a bucket."""
+
+import contextlib
+import itertools
+import os
+import time
+import uuid
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from zoo.cluster.lockstep import on_first, together
+from zoo.errors import ZooError
+from zoo.files import PathLike
+
+STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
+COMMITTED = "commit_success.txt"  # a bucket cannot rename a folder, so there this file marks a whole checkpoint
+DELETING = ".deleting-"
+VISIBLE_WITHIN_S = 60  # NFS caches a folder's listing for that long
+
+
+def absolute(path: PathLike) -> epath.Path:
+    text = os.fspath(path)
+    if "://" not in text:
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    if not text.startswith("gs://"):
+        raise ZooError(f"Cannot use {text}: a folder must be a local path or start with gs://.")
+    return epath.Path(text)
+
+
+def is_remote(path: epath.Path) -> bool:
+    return "://" in os.fspath(path)
+
+
+def refresh(path: epath.Path) -> None:
+    """Forget a bucket's cached listings, which miss what other processes, and TensorStore, have written since."""
+    if is_remote(path) and (filesystem := getattr(path._backend, "fs", None)):
+        filesystem(path).invalidate_cache()
+
+
+def saved_steps(run: PathLike) -> list[int]:
+    """The steps of a run's finished checkpoints."""
+    found = [path for path in _entries(run) if path.name.isdecimal()]
+    return sorted(int(path.name) for path in found if ocp.utils.is_checkpoint_finalized(path))
+
+
+def step_path(run: PathLike, step: int) -> epath.Path:
+    return absolute(run) / STEPS / str(step)
+
+
+def delete(checkpoint: epath.Path) -> None:
+    """It stops counting as a checkpoint in one operation, so a kill cannot leave half of one."""
+    if is_remote(checkpoint):
+        (checkpoint / COMMITTED).unlink()
+        checkpoint.rmtree()
+    else:
+        checkpoint.rename(checkpoint.with_name(DELETING + checkpoint.name)).rmtree()
+
+
+def delete_leftovers(run: PathLike) -> None:
+    """What killed saves and deletions left. No save may be under way."""
+    for path in _entries(run):
+        unfinished = path.name.removesuffix(ocp.utils.TMP_DIR_SUFFIX).isdecimal() and path.is_dir()
+        if path.name.startswith(DELETING) or (unfinished and not ocp.utils.is_checkpoint_finalized(path)):
+            path.rmtree()
+
+
+def set_aside(checkpoint: epath.Path) -> None:
+    """Keep a damaged checkpoint under another name, so that its step can be saved again."""
+    names = (f"damaged-{checkpoint.name}" + (f".{copy}" if copy else "") for copy in itertools.count())
+    if checkpoint.exists():
+        checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
+
+
+def check_writable(folder: epath.Path, shared: bool = True) -> None:
+    """Create `folder`. Hosts that each wrote their shards to a disk of their own would leave no whole checkpoint."""
+
+    def mark() -> str:
+        name = f".probe-{uuid.uuid4().hex}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text("?")
+        except OSError as error:
+            raise ZooError(f"Cannot write to {folder}: {error}.") from None
+        return name
+
+    probe = folder / on_first(mark, shared)
+    try:
+        with together(shared):
+            deadline = time.monotonic() + VISIBLE_WITHIN_S
+            while probe.name not in (path.name for path in _listing(folder)):
+                if time.monotonic() > deadline:
+                    raise ZooError(f"{folder} is not the folder that process 0 sees. Use a shared disk, or gs://.")
+                time.sleep(0.2)
+    finally:
+        if jax.process_index() == 0 or not shared:
+            with contextlib.suppress(OSError):
+                probe.unlink()
+
+
+def _entries(run: PathLike) -> list[epath.Path]:
+    return _listing(absolute(run) / STEPS)
+
+
+def _listing(folder: epath.Path) -> list[epath.Path]:
+    refresh(folder)
+    return list(folder.iterdir()) if folder.is_dir() else []

@@ -1,0 +1,175 @@
+"""Reading a checkpoint, and refusing one that is damaged or does not fit."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import nnx, traverse_util
+
+from zoo.checkpoints.checksums import checksums, digest
+from zoo.checkpoints.folders import STEPS, absolute, saved_steps, step_path
+from zoo.cluster.lockstep import spans_hosts, together
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import DamagedError, ZooError
+from zoo.files import PathLike
+from zoo.sharding.variables import is_key, layout_of, values
+
+FORMAT = 1
+
+Arrays = Mapping[str, Any]  # by path
+Shapes = Mapping[str, Sequence[int]]
+
+
+def _is_random(path: Any, variable: Any) -> bool:
+    return isinstance(variable, nnx.RngState) or (hasattr(variable, "dtype") and is_key(variable))
+
+
+RANDOM, WEIGHTS = _is_random, nnx.Not(_is_random)  # a model's variables, by the item that they are saved in
+
+
+def weight_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    """Without padding, so that two vocabularies that pad to the same size are still told apart."""
+    params = layout_of(model).params
+    return {path: params[path].unpadded if path in params else x.shape for path, x in values(model, WEIGHTS).items()}
+
+
+def on_this_host() -> ocp.options.MultiprocessingOptions:
+    """With these options Orbax waits for no other process."""
+    index = jax.process_index()
+    return ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose description has been read, and none of its arrays."""
+
+    path: epath.Path
+    meta: dict[str, Any]
+
+    @classmethod
+    def open(cls, source: PathLike) -> "Checkpoint":
+        """The checkpoint at `source`, or the latest one if that is a run folder."""
+        path = absolute(source)
+        if steps := saved_steps(path):
+            return cls.at(step_path(path, steps[-1]))
+        if not (path / "meta").is_dir():
+            state = "holds no finished checkpoint" if path.exists() else "does not exist"
+            raise ZooError(f"{os.fspath(source)} {state}. Give a run folder, or one of the folders in its {STEPS}/.")
+        if not ocp.utils.is_checkpoint_finalized(path):
+            raise ZooError(f"{path} is a save that was never finished. Give the run folder to get the last whole one.")
+        return cls.at(path)
+
+    @classmethod
+    def at(cls, path: epath.Path) -> "Checkpoint":
+        meta = _read_json(path / "meta")
+        if isinstance(meta.get("format"), int) and meta["format"] > FORMAT:
+            raise ZooError(
+                f"{path} has format {meta['format']}, and this release reads up to {FORMAT}. Upgrade nnx-zoo."
+            )
+        if meta.pop("digest", None) != digest(meta):
+            raise DamagedError(f"{path / 'meta'} is damaged, or is not the zoo's: it does not match its checksum.")
+        return cls(path, meta)
+
+    @staticmethod
+    def is_at(source: PathLike) -> bool:
+        path = absolute(source)
+        return (path / "meta").is_dir() or any((step_path(path, step) / "meta").is_dir() for step in saved_steps(path))
+
+    def classes(self) -> tuple[str, ...] | None:
+        return tuple(self.meta.get("classes") or ()) or None
+
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.meta["tokenizer"]:
+            return None
+        fields = _read_json(self.path / "tokenizer")
+        if digest(fields) != self.meta["tokenizer"]:
+            raise DamagedError(f"{self.path / 'tokenizer'} is damaged: it does not match its checksum.")
+        return Tokenizer(**fields)
+
+    def check(self, group: str, shapes: Shapes) -> None:
+        check_shapes(self.path, group, self.meta["shapes"].get(group, {}), shapes)
+
+    def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
+        """Those in `fresh` will not be read, so they may differ."""
+        shapes = weight_shapes(model)
+        saved = {**self.meta["shapes"].get("weights", {}), **{path: shapes[path] for path in fresh}}
+        check_shapes(self.path, "weights", saved, shapes)
+
+    def read_weights(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
+        try:
+            return self.read("weights", like)
+        except DamagedError as error:
+            earlier = [step for step in saved_steps(self.path.parent.parent) if step < self.meta.get("step", 0)]
+            remedy = f"\nThe one before it is {self.path.with_name(str(earlier[-1]))}." if earlier else ""
+            raise DamagedError(f"{error}{remedy}") from error
+
+    def read(self, group: str, like: Arrays) -> dict[str, jax.Array]:
+        """The arrays of one group, each read straight into the sharding of its counterpart in `like`, and checked."""
+        if not like:
+            return {}
+        types, expected = self.meta["types"][group], self.meta["checksums"][group]
+        stored = {
+            tuple(path.split("/")): jax.ShapeDtypeStruct(x.shape, jnp.dtype(types[path]), sharding=x.sharding)
+            for path, x in like.items()
+        }
+        arrays = read_tree(self.path / group, stored)
+        found, _ = checksums(arrays)
+        with together(spans_hosts(arrays)):
+            if wrong := [path for path in like if found[path] != expected[path]]:
+                raise DamagedError(f"{self.path / group} is damaged: {wrong[0]} does not match its checksum.")
+        return {path: x if x.dtype == like[path].dtype else x.astype(like[path].dtype) for path, x in arrays.items()}
+
+
+def read_tree(path: epath.Path, like: Mapping[tuple[str, ...], Any]) -> dict[str, jax.Array]:
+    """Some leaves of an Orbax tree, by path. Each device reads only its shards."""
+    leaves = {keys: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for keys, x in like.items()}
+    tree = traverse_util.unflatten_dict(leaves)
+    how = ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree), partial_restore=True)
+    with together(spans_hosts(leaves)):
+        with reading(path) as orbax:
+            arrays = traverse_util.flatten_dict(orbax.restore(path, args=how), sep="/")
+        if missing := [name for name, x in arrays.items() if not isinstance(x, jax.Array)]:
+            raise DamagedError(f"{path} lacks {missing[0]}; it may be damaged.")
+    return arrays
+
+
+@contextlib.contextmanager
+def reading(path: epath.Path) -> Iterator[ocp.Checkpointer]:
+    """A reader that waits for no other process, because one of them may meet damage that the rest do not."""
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=on_this_host()) as orbax:
+            yield orbax
+    except (jax.errors.JaxRuntimeError, MemoryError):
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
+        raise DamagedError(f"Could not read {path}; it may be damaged. Orbax says: {error!s:.300}") from error
+
+
+def check_shapes(where: epath.Path, group: str, saved: Shapes, shapes: Shapes) -> None:
+    """Refuse a tensor that is missing, left over or of another shape."""
+    there, here = ({path: tuple(shape) for path, shape in side.items()} for side in (saved, shapes))
+    wrong = [
+        f"\n  {path}: {there.get(path, 'absent')} in the checkpoint, {here.get(path, 'absent')} here"
+        for path in sorted({*there, *here})
+        if there.get(path) != here.get(path)
+    ]
+    if wrong:
+        listed = "".join(wrong[:4]) + (f"\n  and {len(wrong) - 4} more" if len(wrong) > 4 else "")
+        remedy = "It must hold each parameter and statistic of this model, in the same shape, and no other."
+        if group != "weights":
+            remedy = "To resume, use the same optimizer and dropout; to start from its weights alone, use zoo.load."
+        raise ZooError(f"The checkpoint {where} does not fit ({group}):{listed}\n{remedy}")
+
+
+def _read_json(item: epath.Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((item / "metadata").read_text()))
+    except (OSError, ValueError, TypeError) as error:
+        raise DamagedError(f"Could not read {item}; the checkpoint may be damaged: {error}") from None

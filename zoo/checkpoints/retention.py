@@ -1,0 +1,41 @@
+"""Which of a run's checkpoints are kept."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+
+from zoo.checkpoints.folders import delete, delete_leftovers, saved_steps, step_path
+from zoo.checkpoints.reader import Checkpoint
+from zoo.errors import ZooError
+from zoo.files import PathLike
+
+
+def best(run: PathLike) -> tuple[int, float] | None:
+    """The step and the validation loss of the checkpoint with the lowest."""
+    return _lowest(_losses(run))
+
+
+def prune(run: PathLike, keep: int) -> None:
+    """Delete all but the last `keep` and the best. One whose description cannot be read is left alone."""
+    losses = _losses(run)
+    lowest = _lowest(losses)
+    try:
+        delete_leftovers(run)
+        for step in sorted(losses)[:-keep]:
+            if lowest is None or step != lowest[0]:
+                delete(step_path(run, step))
+    except OSError as error:
+        raise ZooError(f"The checkpoint is saved, but an old one in {run} could not be deleted: {error}") from None
+
+
+def _losses(run: PathLike) -> dict[int, float | None]:
+    losses = {}
+    for step in saved_steps(run):
+        with contextlib.suppress(ZooError):
+            losses[step] = Checkpoint.at(step_path(run, step)).meta.get("val_loss")
+    return losses
+
+
+def _lowest(losses: Mapping[int, float | None]) -> tuple[int, float] | None:
+    measured = [(step, loss) for step, loss in losses.items() if loss is not None and math.isfinite(loss)]
+    return min(measured, key=lambda pair: pair[1], default=None)

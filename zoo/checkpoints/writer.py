@@ -1,0 +1,157 @@
+"""Writing a checkpoint in the background."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import nnx, traverse_util
+
+from zoo.checkpoints.checksums import checksums, digest
+from zoo.checkpoints.folders import check_writable
+from zoo.checkpoints.reader import FORMAT, WEIGHTS, Arrays, on_this_host, weight_shapes
+from zoo.cluster.lockstep import exchange, raise_together, spans_hosts
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError
+from zoo.models.registry import describe_model
+from zoo.sharding.variables import values
+
+TIMEOUT_S = 3600
+FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)  # those refuse to start Orbax's threads by then
+
+
+class Writer:
+    """Writes one checkpoint at a time. Every process that holds shards must call `start` and `wait`."""
+
+    def __init__(self) -> None:
+        self._saving: concurrent.futures.Future[None] | None = None
+        self._shared = False
+
+    def start(
+        self,
+        path: epath.Path,
+        model: nnx.Module,
+        tokenizer: Tokenizer | None,
+        training: Mapping[str, Arrays] | None = None,
+        then: Callable[[], None] = lambda: None,
+        **facts: Any,
+    ) -> None:
+        """Return once the arrays have been copied off the devices. One process calls `then` when they are stored."""
+        self.wait()
+        groups = {"weights": values(model, WEIGHTS), **{name: x for name, x in (training or {}).items() if x}}
+        self._shared = spans_hosts(groups)
+        items = _items(model, groups, tokenizer and dataclasses.asdict(tokenizer), facts)
+        check_writable(path.parent, self._shared)
+        hosts = ocp.options.MultiprocessingOptions() if self._shared else on_this_host()
+        orbax = ocp.AsyncCheckpointer(_handler(groups, items, hosts), TIMEOUT_S, multiprocessing_options=hosts)
+        leads = jax.process_index() == hosts.primary_host
+
+        def failure(error: Exception) -> ZooError:
+            if leads:
+                _discard(path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX))
+            return ZooError(f"Could not write the checkpoint {path}: {_cause(error)}\nEarlier checkpoints are intact.")
+
+        def finish(saving: concurrent.futures.Future[None]) -> None:
+            try:
+                try:
+                    orbax.close()
+                except Exception as error:  # TensorStore reports a failed write as a ValueError
+                    raise failure(error) from error
+                if leads:
+                    then()
+                saving.set_result(None)
+            except BaseException as error:
+                saving.set_exception(error)
+
+        try:
+            orbax.save(path, args=ocp.args.Composite(**items))
+        except (OSError, ValueError) as error:
+            raise failure(error) from error
+        self._saving = concurrent.futures.Future()
+        threading.Thread(target=finish, args=[self._saving], daemon=True).start()
+        _UNFINISHED.add(self._saving)
+
+    def check(self) -> None:
+        """Raise if this process's part of the save has failed. It waits for nothing."""
+        if self._saving and self._saving.done():
+            self._saving.result()
+
+    def wait(self) -> None:
+        """Orbax would keep the other processes waiting for one that failed, so they compare notes meanwhile."""
+        if (saving := self._saving) is None:
+            return
+        states = ["writing"]
+        while "writing" in states and "failed" not in states:
+            done = concurrent.futures.wait([saving], timeout=0.25).done
+            states = exchange("writing" if not done else "failed" if saving.exception() else "whole", self._shared)
+        self._saving = None
+        _UNFINISHED.discard(saving)
+        if "failed" in states:
+            raise_together(saving.exception() if saving.done() else None, self._shared)  # type: ignore[arg-type]
+
+
+def _items(model: nnx.Module, groups: Mapping[str, Arrays], tokenizer: Any, facts: Mapping[str, Any]) -> dict[str, Any]:
+    sums = {name: checksums(arrays) for name, arrays in groups.items()}
+    if broken := sorted(set(sums["weights"][1]) & set(values(model, nnx.Param))):
+        raise ZooError(f"{broken[0]} holds NaN or infinity, so this checkpoint was not saved. Earlier ones are intact.")
+    shapes = {name: {path: x.shape for path, x in arrays.items()} for name, arrays in groups.items()}
+    meta = {
+        "format": FORMAT,
+        "model": describe_model(model),
+        "shapes": {**shapes, "weights": weight_shapes(model)},
+        "types": {name: {path: x.dtype.name for path, x in arrays.items()} for name, arrays in groups.items()},
+        "checksums": {name: totals for name, (totals, _) in sums.items()},
+        "tokenizer": tokenizer and digest(tokenizer),
+        **facts,
+    }
+    texts = {"meta": {**meta, "digest": digest(meta)}, **({"tokenizer": tokenizer} if tokenizer else {})}
+    trees = {name: traverse_util.unflatten_dict(dict(arrays), sep="/") for name, arrays in groups.items()}
+    return {
+        **{name: ocp.args.JsonSave(content) for name, content in texts.items()},
+        **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},
+    }
+
+
+def _handler(groups: Mapping[str, Arrays], items: Mapping[str, Any], hosts: Any) -> ocp.CompositeCheckpointHandler:
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for name, args in items.items():
+        kind = ocp.StandardCheckpointHandler if name in groups else ocp.JsonCheckpointHandler
+        registry.add(name, type(args), kind(multiprocessing_options=hosts))
+    return ocp.CompositeCheckpointHandler(
+        handler_registry=registry, composite_options=ocp.CompositeOptions(multiprocessing_options=hosts)
+    )
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore appends its whole specification, in brackets."""
+    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0][:600]
+
+
+def _discard(partial: epath.Path) -> None:
+    """Remove what a failed save left. Its writes may still be landing, and must not land in the next attempt."""
+    for _ in range(20):
+        time.sleep(0.25)
+        with contextlib.suppress(OSError):
+            if not partial.exists():
+                return
+            partial.rmtree()
+
+
+_UNFINISHED: set[concurrent.futures.Future[None]] = set()
+
+
+def _finish_saves() -> None:
+    while _UNFINISHED:
+        _UNFINISHED.pop().result()
+
+
+# Orbax writes through thread pools, which Python closes before `atexit` handlers run. These hooks run last in, first
+# out, so this one comes before that of `concurrent.futures`, which Orbax has imported.
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]

@@ -1,0 +1,121 @@
+"""Keeping processes in agreement, so that none waits in a collective for one that has failed or stopped.
+
+Every process must make the same calls here, in the same order. With `shared=False` a call concerns this process alone,
+as it does for a model on its own devices.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from zoo.errors import DamagedError, ZooError
+
+T = TypeVar("T")
+
+GO, ENDED, FAILED = 0, -1, -2  # any other vote is a signal's number
+
+
+class Stopped(BaseException):
+    """Some process got this signal, and all have stopped at the same place."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def spans_hosts(tree: Any) -> bool:
+    return not all(x.sharding.is_fully_addressable for x in jax.tree.leaves(tree))
+
+
+def exchange(value: Any, shared: bool = True) -> list[Any]:
+    """Every process's value, in order, as it comes back from JSON."""
+    data = json.dumps(value).encode()
+    if not shared or jax.process_count() == 1:
+        return [json.loads(data)]
+    longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+    padded = data.ljust(max(4096, 1 << longest.bit_length()))  # few sizes, so few compiles
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))]
+
+
+@contextlib.contextmanager
+def together(shared: bool = True) -> Iterator[None]:
+    """If the body fails on any process, all raise that error. The body itself must hold no collective."""
+    try:
+        yield
+    except (ZooError, OSError) as error:
+        raise_together(error, shared)
+    else:
+        raise_together(None, shared)
+
+
+def raise_together(error: Exception | None, shared: bool = True) -> None:
+    reports = exchange(error and [isinstance(error, DamagedError), str(error)], shared)
+    if isinstance(error, ZooError) and len(reports) == 1:
+        raise error
+    for index, report in enumerate(reports):
+        if report:
+            where = "" if reports.count(report) == len(reports) else f"On process {index}: "
+            raise (DamagedError if report[0] else ZooError)(where + report[1]) from error
+
+
+def on_first(action: Callable[[], T], shared: bool = True) -> T:
+    """Process 0 runs `action`, and all get its result, which must fit JSON, or its error."""
+    with together(shared):
+        result = action() if jax.process_index() == 0 or not shared else None
+    return exchange(result, shared)[0]
+
+
+def in_step(items: Iterable[T], signal: Callable[[], int] = lambda: 0, shared: bool = True) -> Iterator[T]:
+    """`items`, each only once all processes have theirs. A `signal` other than 0 on any raises `Stopped` on all.
+
+    Items are drawn one ahead, so that the vote on the next is queued before the caller's work on this one, and
+    reading it never leaves the devices idle.
+    """
+    source, shared = iter(items), shared and jax.process_count() > 1
+
+    def draw() -> tuple[Any, Any]:
+        try:
+            item, vote = next(source), signal()
+        except StopIteration:
+            item, vote = None, ENDED
+        except (ZooError, OSError) as error:
+            item, vote = error, FAILED  # type: ignore[assignment]
+        return item, _collect(vote) if shared else [vote]
+
+    item, ballot = draw()
+    while True:
+        votes = set(np.asarray(ballot).tolist())
+        if FAILED in votes:
+            raise_together(item if isinstance(item, Exception) else None, shared)
+        if max(votes) > GO:
+            raise Stopped(max(votes))
+        if votes == {ENDED}:
+            return
+        if ENDED in votes:
+            raise ZooError("Some processes have more batches than others. Fill up the short ones with weights of 0.")
+        ready, (item, ballot) = item, draw()
+        yield ready
+
+
+def _collect(vote: int) -> jax.Array:
+    gather, own = _ballot(vote)
+    return gather(own)
+
+
+@functools.cache
+def _ballot(vote: int) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
+    mesh = Mesh(jax.devices(), "all")
+    own = np.full(jax.local_device_count(), vote, np.int32)
+    gather = jax.jit(_identity, out_shardings=NamedSharding(mesh, P()))
+    return gather, jax.make_array_from_process_local_data(NamedSharding(mesh, P("all")), own, (mesh.size,))
+
+
+def _identity(x: jax.Array) -> jax.Array:
+    return x

@@ -1,0 +1,58 @@
+"""`zoo.evaluate`: a model's loss on a run's validation data, or on any other."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import optax
+
+from zoo.checkpoints.folders import STEPS
+from zoo.cluster.lockstep import together
+from zoo.compilation import compilation_cache
+from zoo.errors import ZooError
+from zoo.options import EvalOptions, TrainOptions
+from zoo.sharding.variables import layout_of
+from zoo.sources import Source, SourceLike
+from zoo.training.feeds import open_feed
+from zoo.training.folder import read_config
+from zoo.training.trainer import Trainer
+
+
+def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options: Any) -> dict[str, Any]:
+    """The mean `loss`, with `perplexity` and `tokens` for text, or `accuracy` and `images`. Each record counts once.
+
+    `options` are the flags of `zoo eval`, with underscores.
+    """
+    asked = EvalOptions.of(options)
+    with together():
+        found = Source.find(source, set or {}, asked.checkpoint)
+        data, split, seq_len = _what_to_read(found, asked)
+        model = found.abstract(asked.preset, dtype=asked.dtype)
+        layout = layout_of(model)
+        batch_size = asked.batch_size or found.recipe.batch_for(layout.replicas * asked.microbatches)
+        feed = open_feed(found, TrainOptions(data=data, tokenizer=asked.tokenizer, seq_len=seq_len), None)
+        batches = feed.once(layout, batch_size, split)
+    with compilation_cache(), contextlib.closing(batches):
+        trainer = Trainer(found.fill(model), optax.identity(), microbatches=asked.microbatches, loss=found.loss)
+        means = trainer.evaluate(batches)
+    count, result = round(means.pop("weight")), {"data": feed.data.name, "split": split}
+    if feed.inputs.image_size:
+        return {**result, "images": count, **means}
+    return {**result, "tokens": count, **means, "perplexity": math.exp(min(means["loss"], 700))}
+
+
+def _what_to_read(source: Source, asked: EvalOptions) -> tuple[str | None, str, int | None]:
+    """The data, its split and the sequence length."""
+    if not source.checkpoint:
+        raise ZooError(f"{source.name} has no trained weights. Give a run folder as SOURCE, or add --checkpoint.")
+    path = source.checkpoint.path
+    run = (read_config(path.parent.parent) or {}).get("options") if path.parent.name == STEPS else None
+    seq_len = asked.seq_len or (run and run["seq_len"])
+    if asked.data:
+        return asked.data, asked.split or "all", seq_len
+    if not run:
+        raise ZooError(f"{source.name} is not a run of `zoo train`, so it has no data of its own. Add --data.")
+    if run["val_data"] is None:
+        return run["data"], asked.split or "val", seq_len
+    return run["data" if asked.split == "train" else "val_data"], "all", seq_len

@@ -1,0 +1,148 @@
+"""A trainer's saves and resumes: which run folders it may add to, and which checkpoint it goes on from."""
+
+import functools
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from etils import epath
+from flax import nnx
+
+from zoo.checkpoints import folders
+from zoo.checkpoints.reader import RANDOM, WEIGHTS, Arrays, Checkpoint
+from zoo.checkpoints.retention import prune
+from zoo.checkpoints.writer import Writer
+from zoo.cluster.lockstep import on_first, spans_hosts, together
+from zoo.errors import DamagedError, ZooError
+from zoo.files import PathLike
+from zoo.sharding.variables import assign, is_key, path_of, values
+
+
+class Saves:
+    def __init__(self, model: nnx.Module) -> None:
+        self.writer, self._model = Writer(), model
+        self._ours: dict[epath.Path, set[int]] = {}  # by run, the steps that were saved or resumed from
+        self._damaged: dict[epath.Path, list[int]] = {}  # by run, the steps that a resume passed over
+        self._on_disk: tuple[list[weakref.ref], Any] = ([], None)  # the arrays and data position as last saved
+
+    def start(
+        self, path: PathLike, step: int, opt_state: Any, batches: Any, position: Any, keep: int | None, **facts: Any
+    ) -> None:
+        """Begin to save in the background. `batches` gives the tokenizer or classes."""
+        self.writer.wait()
+        run = folders.absolute(path)
+        ours, damaged = self._ours.setdefault(run, set()), self._damaged.get(run, [])
+
+        def make_way() -> list[int]:
+            for bad in damaged:
+                folders.set_aside(folders.step_path(run, bad))
+            saved = folders.saved_steps(run)
+            if (saved and (saved[-1] not in ours or saved[-1] > step)) or (run / "meta").exists():
+                raise ZooError(
+                    f"{os.fspath(path)} holds a checkpoint that this trainer does not continue. "
+                    "Save to another folder, or resume from it with restore()."
+                )
+            folders.delete_leftovers(run)
+            return saved
+
+        saved = on_first(make_way, self._shared)
+        damaged.clear()
+        if step not in saved:
+            ours.add(step)
+            self.writer.start(
+                folders.step_path(run, step),
+                self._model,
+                getattr(batches, "tokenizer", None),
+                self._training_state(opt_state),
+                then=functools.partial(prune, run, keep) if keep else lambda: None,
+                step=step,
+                classes=getattr(batches, "classes", None),
+                data=position,
+                **facts,
+            )
+            self._remember(opt_state, position)
+        elif not self._unchanged(opt_state, position):
+            raise ZooError(
+                f"{os.fspath(path)} holds step {step} already, with other weights or another data position. "
+                "It will not be overwritten: save to another folder, or after another step."
+            )
+
+    def restore(
+        self, path: PathLike, opt_state: Any, batches: Any, report: Callable[[str], None] = warnings.warn
+    ) -> tuple[int, Any]:
+        """Fill the model from the latest checkpoint that is undamaged, and return its step and optimizer state."""
+        self.writer.wait()
+        run = folders.absolute(path)
+        steps = on_first(lambda: folders.saved_steps(run), self._shared)
+        if not steps:
+            with together(self._shared):
+                saved = Checkpoint.open(path)
+            return self._read(saved, opt_state, batches)
+        for index in reversed(range(len(steps))):
+            try:
+                with together(self._shared):
+                    saved = Checkpoint.at(folders.step_path(run, steps[index]))
+                restored = self._read(saved, opt_state, batches)
+            except DamagedError as error:
+                if not index:
+                    raise DamagedError(f"{error}\nThe run has no earlier checkpoint. Nothing was changed.") from None
+                report(f"{error}\nFalling back to step {steps[index - 1]}; nothing is deleted.")
+            else:
+                self._damaged[run] = steps[index + 1 :]
+                break
+        return restored
+
+    def _read(self, saved: Checkpoint, opt_state: Any, batches: Any) -> tuple[int, Any]:
+        model, like = self._model, self._training_state(opt_state)
+        if "step" not in saved.meta:
+            raise ZooError(f"{saved.path} holds weights only, so there is nothing to resume. Open it with zoo.load.")
+        saved.check_weights(model)
+        for group, arrays in like.items():
+            saved.check(group, {name: x.shape for name, x in arrays.items()})
+        if batches is not None and saved.meta["data"] is None:
+            raise ZooError(f"{saved.path} was saved without its batches, so it has no position to give them.")
+        with together(self._shared):
+            saved.tokenizer()  # if it is damaged, so is the checkpoint
+        read = {group: saved.read(group, x) for group, x in {"weights": values(model, WEIGHTS), **like}.items()}
+        with together(self._shared):
+            if batches is not None:
+                resumable(batches).set_state(saved.meta["data"])
+        for name, x in values(model, RANDOM).items():
+            if is_key(x):
+                read["random"][name] = jax.random.wrap_key_data(read["random"][name], impl=jax.random.key_impl(x))
+        assign(model, {**read["weights"], **read["random"]})
+        opt_state = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], opt_state)
+        self._ours[saved.path.parent.parent] = {saved.meta["step"]}
+        self._remember(opt_state, saved.meta["data"])
+        return saved.meta["step"], opt_state
+
+    @property
+    def _shared(self) -> bool:
+        return spans_hosts(values(self._model, nnx.Param))
+
+    def _remember(self, opt_state: Any, position: Any) -> None:
+        self._on_disk = [weakref.ref(x) for x in jax.tree.leaves((values(self._model), opt_state))], position
+
+    def _unchanged(self, opt_state: Any, position: Any) -> bool:
+        before, now = self._on_disk[0], jax.tree.leaves((values(self._model), opt_state))
+        return position in (None, self._on_disk[1]) and [id(ref()) for ref in before] == list(map(id, now))
+
+    def _training_state(self, opt_state: Any) -> dict[str, Arrays]:
+        """What a resume needs beside the weights. Random keys are stored as their plain integers."""
+        return {
+            "optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(opt_state)},
+            "random": {p: jax.random.key_data(x) if is_key(x) else x for p, x in values(self._model, RANDOM).items()},
+        }
+
+
+def resumable(batches: Any) -> Any:
+    if not (hasattr(batches, "get_state") and hasattr(batches, "set_state")):
+        raise ZooError(f"A {type(batches).__name__} has no position. Pass the iterator from zoo.data, or from Grain.")
+    return batches
+
+
+def _name(keys: tuple[Any, ...]) -> str:
+    return path_of(keys) or "state"
