@@ -19,10 +19,26 @@ class Device:
     platform: str = "gpu"
     device_kind: str = "stand-in"
     client: None = None
+    coords: tuple = ()
+    core_on_chip: int = 0
 
 
 def cluster(hosts, per_host, process_per_gpu=False):
     return [Device(i, i if process_per_gpu else i // per_host, i // per_host) for i in range(hosts * per_host)]
+
+
+def pod(slices):
+    """Slices of 4 x 4 v5e chips, four to a host."""
+    chips = [(s, x, y) for s in range(slices) for y in range(4) for x in range(4)]
+    return [
+        Device(i, 4 * s + x // 2 + y // 2 * 2, s, "tpu", "TPU v5 lite", coords=(x, y, 0))
+        for i, (s, x, y) in enumerate(chips)
+    ]
+
+
+def crossing_axes(mesh, attribute):
+    where = np.vectorize(lambda device: getattr(device, attribute))(mesh.devices)
+    return {axis for dim, axis in enumerate(mesh.axis_names) if np.ptp(where, axis=dim).any()}
 
 
 def mesh_for(preset, devices):
@@ -47,8 +63,24 @@ def test_every_device_is_used_and_only_the_dcn_axes_leave_a_host(preset, sizes, 
     mesh = mesh_for(preset, devices)
     assert set(mesh.devices.flat) == set(devices)
     assert {axis: size for axis, size in mesh.shape.items() if size > 1} == sizes
-    host = np.vectorize(lambda device: device.slice_index)(mesh.devices)
-    assert {axis for dim, axis in enumerate(mesh.axis_names) if np.ptp(host, axis=dim).any()} == crossing
+    assert crossing_axes(mesh, "slice_index") == crossing
+
+
+@pytest.mark.parametrize(
+    ("slices", "preset", "sizes", "crossing"),
+    [
+        (1, "hsdp", {"fsdp": 16}, set()),
+        (1, "fsdp=2,tp=8", {"fsdp": 2, "tp": 8}, set()),
+        (2, "hsdp", {"dp": 2, "fsdp": 16}, {"dp"}),
+        (4, "hybrid", {"dp": 4, "fsdp": 8, "tp": 2}, {"dp"}),
+    ],
+)
+def test_a_tpu_slice_spans_hosts_and_only_the_dcn_axes_leave_it(slices, preset, sizes, crossing):
+    mesh = mesh_for(preset, pod(slices))
+    assert set(mesh.devices.flat) == set(pod(slices))
+    assert {axis: size for axis, size in mesh.shape.items() if size > 1} == sizes
+    assert crossing_axes(mesh, "slice_index") == crossing
+    assert crossing_axes(mesh, "process_index") > crossing
 
 
 def test_tp_never_crosses_granules():

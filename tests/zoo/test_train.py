@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from helpers import weights_of, write_tokenizer
+from jobs import contents, metrics
 
 import zoo
 from zoo.cli import main
@@ -16,14 +17,6 @@ SMALL = ["--set", "layers=1", "width=32", "--set", "seq_len=16", "dropout=0.1", 
 def command(corpus, out, *more):
     flags = ["--data", str(corpus), "--out", str(out), "--preset", "fsdp", "--steps", "12", "--save-every", "5"]
     return ["train", "gpt-nano", *SMALL, *flags, *more]
-
-
-def metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +104,7 @@ def test_a_moe_run_logs_its_extra_losses_and_each_experts_load(corpus, tmp_path)
 
 def test_a_diverged_run_stops_before_it_saves(corpus, tmp_path, capsys):
     assert main(command(corpus, tmp_path, "--lr", "1e30")) == 2
-    assert "diverged at step" in capsys.readouterr().err
+    assert "diverged at step 2" in capsys.readouterr().err
     assert not (tmp_path / "checkpoints").exists()
 
 

@@ -153,6 +153,7 @@ class _Run:
 
     def _save(self, val_loss: float | None) -> None:
         setup, trainer = self._setup, self._trainer
+        trainer.wait()
         with together():
             self._log.commit()  # first, so that a checkpoint's steps are all logged
         state = trainer.steps, trainer.opt_state, setup.batches, self._position

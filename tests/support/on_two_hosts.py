@@ -1,0 +1,91 @@
+"""What each of two processes with two devices asserts. tests/cluster/test_hosts.py starts them."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import make_batch, weights_of
+
+import zoo
+from zoo.data import corpus as corpora
+from zoo.data import global_to_host, host_to_global
+from zoo.sharding import mesh
+
+corpus, folder, coordinator, me = sys.argv[1], Path(sys.argv[2]), sys.argv[-5], int(sys.argv[-1])
+zoo.simulate(2)
+zoo.initialize(coordinator, 2, me)
+zoo.initialize()  # a second call does nothing
+SMALL = {"layers": 1, "width": 32, "seq_len": 16}
+alone = zoo.load("gpt-nano", devices=jax.local_devices()[:1], **SMALL)
+
+
+def text(model, **options):
+    return zoo.data.text(corpus, zoo.layout_of(model), seq_len=16, batch_size=8, **options)
+
+
+def rows_are_read_where_they_are_needed(model, rows_here):
+    expected, batches = global_to_host(text(alone).peek()), text(model)
+    with mock.patch.object(corpora.Corpus, "cut", autospec=True, side_effect=corpora.Corpus.cut) as cut:
+        batch = batches.peek()
+    assert cut.call_count == len(rows_here)
+    np.testing.assert_equal(global_to_host(batch), expected)
+    np.testing.assert_equal(global_to_host(batch, local=True)["inputs"], expected["inputs"][rows_here])
+
+
+def trees_make_the_round_trip(layout):
+    own = {"a": np.arange(12).reshape(4, 3) + 100 * me, "b": [np.full(2, me, np.float32), (np.array([True, me]) > 0,)]}
+    placed = host_to_global(own, layout)
+    np.testing.assert_equal(global_to_host(placed, local=True), own)
+    np.testing.assert_equal(global_to_host(placed)["b"][0], [0, 0, 1, 1])
+    same = {"table": np.arange(15.0).reshape(5, 3), "count": 7, "nothing": None}
+    np.testing.assert_equal(global_to_host(host_to_global(same, layout, replicated=True)), same)
+
+
+def evaluation_counts_each_record_once(model):
+    got, want = (zoo.Trainer(m, optax.identity()).evaluate(text(m, split="val")) for m in (model, alone))
+    size = Path(corpus).stat().st_size + 1
+    assert got["weight"] == size - size * 9 // 10 - 1
+    assert got["weight"] % (8 * 16)
+    assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
+
+
+def no_host_waits_for_one_with_fewer_batches(model):
+    batch = host_to_global(make_batch(4), zoo.layout_of(model))
+    with pytest.raises(zoo.ZooError, match="more batches than others"):
+        zoo.Trainer(model, optax.identity()).evaluate([batch] * (2 + me))
+
+
+def damage_on_one_host_is_an_error_on_both(model):
+    zoo.save(model, folder / "model")
+    loaded = zoo.load(folder / "model", devices=jax.local_devices())
+    np.testing.assert_equal(weights_of(loaded), weights_of(alone))
+    jax.experimental.multihost_utils.sync_global_devices("read")
+    if me:
+        for file in folder.glob("model/weights/ocdbt.process_1/d/*"):
+            file.write_bytes(b"")
+    jax.experimental.multihost_utils.sync_global_devices("damaged")
+    with pytest.raises(zoo.ZooError, match="damaged"):
+        zoo.load(folder / "model", "fsdp")
+
+
+def a_folder_that_one_host_cannot_see_is_refused(model):
+    with mock.patch("zoo.checkpoints.folders.VISIBLE_WITHIN_S", 0), pytest.raises(zoo.ZooError, match="shared disk"):
+        zoo.save(model, folder / f"disk{me}/model")
+
+
+split = zoo.load("gpt-nano", "fsdp", **SMALL)
+rows_are_read_where_they_are_needed(split, range(4 * me, 4 * me + 4))
+trees_make_the_round_trip(zoo.layout_of(split))
+evaluation_counts_each_record_once(split)
+no_host_waits_for_one_with_fewer_batches(split)
+damage_on_one_host_is_an_error_on_both(split)
+a_folder_that_one_host_cannot_see_is_refused(split)
+with mock.patch.object(mesh, "_granule", lambda device: 0):  # one granule, as with a process for each GPU
+    across = zoo.load("gpt-nano", "tp=4", **SMALL)
+rows_are_read_where_they_are_needed(across, range(8))
+evaluation_counts_each_record_once(across)
+print("checked")
