@@ -41,9 +41,7 @@ def joined(flags: HostFlags, devices: int | None) -> Iterator[None]:
         zoo.simulate(devices)
     zoo.initialize(flags.coordinator, flags.num_processes, flags.process_id)
     with contextlib.ExitStack() as stack:
-        absl = logging.getLogger("absl")  # Orbax logs the traceback of each error that it goes on to raise
-        stack.callback(absl.setLevel, absl.level)
-        absl.setLevel(logging.CRITICAL)
+        stack.enter_context(_without_echoes())
         if jax.distributed.is_initialized():
             _keep_standard_output(jax.process_index() == 0)
         try:
@@ -63,6 +61,19 @@ def _lost(error: BaseException) -> str:
         f"Lost contact with another process of this job: {str(error).splitlines()[0]:.300}\n"
         "Start the job again on all hosts; a run resumes from its last checkpoint."
     )
+
+
+@contextlib.contextmanager
+def _without_echoes() -> Iterator[None]:
+    """Orbax logs the traceback of each error that it goes on to raise, and one more for each write then left over."""
+    absl, report = logging.getLogger("absl"), sys.unraisablehook
+    level = absl.level
+    absl.setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
+    try:
+        yield
+    finally:
+        absl.setLevel(level)
 
 
 def _keep_standard_output(keep: bool) -> None:
