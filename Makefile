@@ -6,12 +6,13 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/installed
 	$(BIN)/zoo train gpt-nano --preset fsdp --simulate 4 --steps 500 --out runs/demo
+	$(BIN)/zoo generate runs/demo --prompt "The " --temperature 0.7 --max-new-tokens 300
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2
 
 test-slow: $(VENV)/installed
-	$(BIN)/pip install --quiet torch==2.13.0 transformers wandb
+	$(BIN)/pip install --quiet torch==2.13.0 timm transformers wandb
 	$(BIN)/pytest -m slow
 
 lint: $(VENV)/installed

@@ -43,6 +43,7 @@ class Batches:
         threads: int = 0,
     ) -> None:
         self.tokenizer, self.classes, self.endless = tokenizer, classes, seed is not None
+        self.records = records
         self._reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
         self._place = functools.partial(host_to_global, layout=layout)
         rows = host_rows(layout, batch_size)

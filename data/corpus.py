@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.documents import Paths, find_files, read_text
+from zoo.data.documents import Paths, find_files, name_of, read_text
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.files import PathLike, cache_dir
@@ -35,7 +35,7 @@ class Corpus:
         if isinstance(paths, Corpus):
             return paths
         files = find_files(paths)
-        name = str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+        name = name_of(files)
         if holds_tokens(files):
             return cls(name, tuple(map(_map_bin, files)), None if tokenizer is None else Tokenizer.load(tokenizer))
         tokenizer = Tokenizer.load("bytes" if tokenizer is None else tokenizer)

@@ -13,7 +13,7 @@ Paths = PathLike | Sequence[PathLike]
 
 BLOCK = 2**20  # characters read at a time
 # Read as plain text, these would train on their syntax or on compressed bytes.
-NOT_TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".npy", ".npz", ".gz", ".zst", ".zip", ".pkl")
+NOT_TEXT = (".json", ".csv", ".tsv", ".parquet", ".npy", ".npz", ".gz", ".zst", ".zip", ".pkl")
 MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -48,6 +48,10 @@ def find_files(paths: Paths) -> list[Path]:
     if not files:
         raise ZooError("The list of data files is empty.")
     return files
+
+
+def name_of(files: Sequence[Path]) -> str:
+    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
 def read_text(path: Path) -> Iterator[str]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from zoo.download import TOKENIZER_FILES, download
 from zoo.errors import ZooError
 from zoo.files import PathLike
 
@@ -22,11 +23,16 @@ USUAL_EOTS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SE
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """Text to token ids and back. `definition` is the content of a tokenizer.json; without one, tokens are bytes."""
+    """Text to token ids and back.
+
+    `definition` is the content of a tokenizer.json; without one, tokens are bytes. `settings` is that of a
+    tokenizer_config.json, with the special tokens and the chat template.
+    """
 
     name: str = dataclasses.field(default="bytes", compare=False)
     eot: int = BYTE_EOT
     definition: str | None = dataclasses.field(default=None, repr=False)
+    settings: str = dataclasses.field(default="{}", repr=False)
 
     @classmethod
     def load(cls, source: "PathLike | Tokenizer") -> "Tokenizer":
@@ -38,18 +44,15 @@ class Tokenizer:
         name = os.fspath(source)
         if name == "bytes":
             return cls()
-        file, settings = _locate(name)
+        file = _locate(name)
         try:
-            definition = file.read_text(encoding="utf-8-sig")
-            config = json.loads(settings.read_text(encoding="utf-8-sig")) if settings and settings.exists() else {}
-        except (OSError, ValueError) as error:
+            definition, config = file.read_text(encoding="utf-8-sig"), _read_settings(file.parent)
+        except (OSError, ValueError, TypeError) as error:
             raise ZooError(f"Cannot read the tokenizer {name}: {error}") from None
         engine = _compile(name, definition)
-        named = [config.get(key) for key in ("eos_token", "sep_token") if isinstance(config, dict)]
-        for token in [*named, *USUAL_EOTS]:
-            content = token.get("content") if isinstance(token, dict) else token
-            if isinstance(content, str) and engine.token_to_id(content) is not None:
-                return cls(name, engine.token_to_id(content), definition)
+        for token in [*(_content(config.get(key)) for key in ("eos_token", "sep_token")), *USUAL_EOTS]:
+            if token and engine.token_to_id(token) is not None:
+                return cls(name, engine.token_to_id(token), definition, json.dumps({**config, "eos_token": token}))
         raise ZooError(f"The tokenizer {name} has no end-of-text token. Set eos_token in its tokenizer_config.json.")
 
     @functools.cached_property
@@ -61,6 +64,32 @@ class Tokenizer:
         """Equal for tokenizers that give equal ids, wherever they came from."""
         content = [self.eot, self.definition and json.loads(self.definition)]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    @functools.cached_property
+    def prefix(self) -> tuple[int, ...]:
+        """What it would put before a text, such as Llama's beginning-of-text."""
+        if self.definition is None:
+            return ()
+        framed, bare = self._engine.encode_batch(["a"])[0].ids, self.encode("a").tolist()
+        return tuple(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else ()
+
+    @functools.cached_property
+    def chat(self) -> tuple[str | None, dict[str, str]]:
+        """The chat template, and the special tokens that it may name."""
+        settings = json.loads(self.settings)
+        template = settings.get("chat_template")
+        if isinstance(template, list):
+            template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
+        return template, {key: text for key in settings if key.endswith("_token") and (text := _content(settings[key]))}
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        return dataclasses.replace(self, settings=json.dumps({**json.loads(self.settings), "chat_template": template}))
+
+    def files(self) -> dict[str, Any]:
+        """The files that transformers reads it from."""
+        ends = {"eos_token": USUAL_EOTS[0]} if self.definition is None else {}
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **json.loads(self.settings), **ends}
+        return {"tokenizer.json": self.definition or _bytes_definition(), "tokenizer_config.json": settings}
 
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, with no special tokens added."""
@@ -93,26 +122,42 @@ def _compile(name: str, definition: str) -> Any:
         raise ZooError(f"{name} is not a Hugging Face tokenizer.json: {error}") from None
 
 
-def _locate(name: str) -> tuple[Path, Path | None]:
-    """The tokenizer.json and tokenizer_config.json of a path or a Hub repository."""
+def _locate(name: str) -> Path:
+    """The tokenizer.json of a path or a Hub repository."""
     path = Path(name).expanduser()
-    file = path if path.is_file() else path / "tokenizer.json"
-    if file.is_file():
-        return file, file.with_name("tokenizer_config.json")
-    if name not in ALIASES and (path.exists() or name.startswith((".", "/", "~")) or name.endswith(".json")):
-        raise ZooError(f"There is no tokenizer.json at {name}.")
+    if name in ALIASES and not (path / "tokenizer.json").exists():
+        path = download(ALIASES[name], TOKENIZER_FILES)
+    elif not (path.exists() or name.startswith((".", "/", "~")) or name.endswith(".json")):
+        path = download(name.removeprefix("hf:"), TOKENIZER_FILES)
+    if not (file := path if path.is_file() else path / "tokenizer.json").is_file():
+        raise ZooError(f"There is no tokenizer.json at {name}. A tokenizer is 'bytes', a Hub name or a path.")
+    return file
 
-    import huggingface_hub as hub
 
-    repository = ALIASES.get(name, name.removeprefix("hf:"))
-    try:
-        file = Path(hub.hf_hub_download(repository, "tokenizer.json"))
-        try:
-            return file, Path(hub.hf_hub_download(repository, "tokenizer_config.json"))
-        except hub.errors.EntryNotFoundError:
-            return file, None
-    except Exception as error:  # the Hub's errors and its HTTP client's share no base class
-        raise ZooError(
-            f"Could not get the tokenizer {name!r} from the Hugging Face Hub: {str(error).strip().splitlines()[0]}\n"
-            "Check the name and the network, or give 'bytes' or the path of a tokenizer.json."
-        ) from None
+def _read_settings(folder: Path) -> dict[str, Any]:
+    _, *files, template = (folder / name for name in TOKENIZER_FILES)
+    settings: dict[str, Any] = {}
+    for file in filter(Path.exists, files):
+        settings = {**json.loads(file.read_text(encoding="utf-8-sig")), **settings}
+    return {**settings, "chat_template": template.read_text(encoding="utf-8-sig")} if template.exists() else settings
+
+
+def _content(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _bytes_definition() -> dict[str, Any]:
+    """Byte-level BPE without merges. It spells a printable byte as itself, and numbers the others from U+0100."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte if byte in printable else 256 + others.index(byte)): byte for byte in range(BYTE_EOT)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": BYTE_EOT, "content": USUAL_EOTS[0], "special": True, **flags}],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": {**vocab, USUAL_EOTS[0]: BYTE_EOT}, "merges": []},
+    }

@@ -58,6 +58,7 @@ class Layout:
     dtype: np.dtype  # the compute type
     params: Mapping[str, Placement] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     lengths: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False, repr=False)  # by logical axis
+    rules: Mapping[str, str | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
     def platform(self) -> str:

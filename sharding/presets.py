@@ -29,6 +29,7 @@ RULES: Mapping[str, str | None] = {
     "pixels": None,
     "classes": None,
     "layers": None,
+    "rank": None,
 }
 
 

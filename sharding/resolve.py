@@ -49,11 +49,12 @@ def resolve(
         _check_axes(path, tensor, rules)
     for axis in COMPUTE_AXES:
         _check_split(axis, mesh.shape.get(axis, 1), tensors, rules, per_granule)
-    params = {path: _place(tensor, rules, mesh.shape, preset.zero) for path, tensor in tensors.items()}
+    params = {path: place(tensor, rules, mesh.shape, preset.zero) for path, tensor in tensors.items()}
     lengths: dict[str, int] = {}
     for tensor in tensors.values():
         lengths |= {a: max(n, lengths.get(a, 0)) for a, n in zip(tensor.axes, tensor.unpadded, strict=True) if a}
-    return Layout(preset.name, mesh, preset.zero, _compute_type(dtype, mesh.devices.flat[0].platform), params, lengths)
+    dtype = _compute_type(dtype, mesh.devices.flat[0].platform)
+    return Layout(preset.name, mesh, preset.zero, dtype, params, lengths, rules)
 
 
 def _check_devices(devices: Sequence[Any] | None) -> list[Any]:
@@ -130,7 +131,7 @@ def _check_split(mesh_axis: str, size: int, tensors: Mapping[str, Tensor], rules
                 )
 
 
-def _place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) -> Placement:
+def place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) -> Placement:
     targets = [rules.get(axis or "") or "" for axis in tensor.axes]
     cuts: list[Axes] = [
         (target,) if target in COMPUTE_AXES and sizes.get(target, 1) > 1 and length % sizes[target] == 0 else ()

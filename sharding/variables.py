@@ -1,6 +1,9 @@
 """Layouts on NNX variables. Each parameter carries its own, so no mesh context or other global state is needed."""
 
+import contextlib
 import dataclasses
+import fnmatch
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -20,6 +23,21 @@ def variables(model: Any, *filters: Any) -> dict[str, Any]:
     """The model's own variables, not copies, by paths like "blocks/mlp/up/kernel". What `sow` collects is left out."""
     flat = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Not(nnx.Intermediate), *filters)))
     return {"/".join(map(str, keys)): v if isinstance(v, nnx.Variable) else Bare(model, keys) for keys, v in flat}
+
+
+def matching(patterns: Iterable[str], paths: Iterable[str], kind: str) -> set[str]:
+    """The paths that a pattern matches, as a glob or as a regular expression found in them. Each must match some."""
+    paths, found = list(paths), set()
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not pattern:
+            raise ZooError(f"A pattern is a text like 'attention' or 'blocks/*/kernel', not {pattern!r}.")
+        own = set(fnmatch.filter(paths, pattern))
+        with contextlib.suppress(re.error):
+            own.update(filter(re.compile(pattern).search, paths))
+        if not own:
+            raise ZooError(f"The pattern {pattern!r} matches no {kind}. The paths are: {', '.join(paths):.1500}.")
+        found |= own
+    return found
 
 
 def is_key(x: Any) -> bool:
@@ -51,20 +69,24 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
     params = variables(model, nnx.Param)
     if not params:
         raise ZooError(f"{type(model).__name__} has no nnx.Param, so there is nothing to place.")
-    layout = resolve(preset, {path: _declared(param) for path, param in params.items()}, **options)
+    layout = resolve(preset, {path: declared(param) for path, param in params.items()}, **options)
     for path, variable in variables(model).items():
-        placement, value = layout.params.get(path), variable.get_raw_value()
-        sharding = layout.sharding(placement.storage if placement else None)
-        if isinstance(value, Pending):
-            value.sharding = sharding
-        else:
-            variable.set_raw_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
-        if placement:
-            variable.set_metadata(layout=layout, placement=placement)
-            if variable.get_metadata("out_sharding", None):  # `nnx.scan` would expect its axis in any that we added
-                variable.set_metadata(mesh=layout.mesh, **_flax_rules(placement))
+        settle(variable, layout, layout.params.get(path))
     model.eval()
     return model
+
+
+def settle(variable: Any, layout: Layout, placement: Placement | None) -> None:
+    """Give an abstract variable its sharding, and a parameter its layouts."""
+    value, sharding = variable.get_raw_value(), layout.sharding(placement.storage if placement else None)
+    if isinstance(value, Pending):
+        value.sharding = sharding
+    else:
+        variable.set_raw_value(jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding))
+    if placement:
+        variable.set_metadata(layout=layout, placement=placement)
+        if variable.get_metadata("out_sharding", None):  # `nnx.scan` would expect its axis in any that we added
+            variable.set_metadata(mesh=layout.mesh, **_flax_rules(placement))
 
 
 def initialize(model: nnx.Module, factory: Callable[[], nnx.Module], *filters: Any) -> None:
@@ -117,7 +139,7 @@ def _build(factory: Callable[[], M]) -> M:
     return model
 
 
-def _declared(param: nnx.Variable) -> Tensor:
+def declared(param: nnx.Variable) -> Tensor:
     shape = tuple(param.shape)
     axes = tuple(param.get_metadata("out_sharding", None) or (None,) * len(shape))
     vocab_size = param.get_metadata("vocab_size", None)

@@ -11,12 +11,15 @@ __all__ = [
     "bench",
     "data",
     "evaluate",
+    "export",
+    "generate",
     "initialize",
     "layers",
     "layout_of",
     "list_models",
     "list_presets",
     "load",
+    "lora",
     "optimizer",
     "predict",
     "register",
@@ -32,8 +35,11 @@ if TYPE_CHECKING:
     from zoo import data, layers, sharding
     from zoo.benchmark import bench
     from zoo.cluster.launch import initialize
+    from zoo.decoding.generation import generate
     from zoo.evaluation import evaluate
+    from zoo.hub.exporting import export
     from zoo.loading import load, save, shard
+    from zoo.models.adapters import lora
     from zoo.models.registry import list_models, register
     from zoo.prediction import predict
     from zoo.sharding.mesh import simulate
@@ -51,12 +57,15 @@ else:
             "bench": "benchmark",
             "data": "",
             "evaluate": "evaluation",
+            "export": "hub.exporting",
+            "generate": "decoding.generation",
             "initialize": "cluster.launch",
             "layers": "",
             "layout_of": "sharding.variables",
             "list_models": "models.registry",
             "list_presets": "sharding.presets",
             "load": "loading",
+            "lora": "models.adapters",
             "optimizer": "training.optimizers",
             "predict": "prediction",
             "register": "models.registry",

@@ -44,7 +44,7 @@ def bench(
     `options` are the flags of `zoo bench`, with underscores. `on_row` is called as each row is finished.
     """
     asked = BenchOptions.of(options)
-    found, presets = Source.find(source, set or {}, asked.checkpoint), chosen(asked.presets)
+    found, presets = Source.find(source, set or {}, asked.checkpoint, asked.pretrained), chosen(asked.presets)
     if asked.plot:
         _check_plot(Path(asked.plot))
     inputs = found.inputs(asked.seq_len)

@@ -1,13 +1,15 @@
 """`zoo.evaluate`: a model's loss on a run's validation data, or on any other."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import optax
 
-from zoo.checkpoints.folders import STEPS
+from zoo.checkpoints.folders import STEPS, absolute
+from zoo.checkpoints.reader import Checkpoint
 from zoo.cluster.lockstep import together
 from zoo.compilation import compilation_cache
 from zoo.errors import ZooError
@@ -18,6 +20,8 @@ from zoo.training.feeds import open_feed
 from zoo.training.folder import read_config
 from zoo.training.trainer import Trainer
 
+USUAL_BATCH = 8
+
 
 def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options: Any) -> dict[str, Any]:
     """The mean `loss`, with `perplexity` and `tokens` for text, or `accuracy` and `images`. Each record counts once.
@@ -26,11 +30,13 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
     """
     asked = EvalOptions.of(options)
     with together():
-        found = Source.find(source, set or {}, asked.checkpoint)
+        found = Source.find(source, set or {}, asked.checkpoint, asked.pretrained)
         data, split, seq_len = _what_to_read(found, asked)
         model = found.abstract(asked.preset, dtype=asked.dtype)
         layout = layout_of(model)
-        batch_size = asked.batch_size or found.recipe.batch_for(layout.replicas * asked.microbatches)
+        batch_size = asked.batch_size or dataclasses.replace(
+            found.recipe, batch_size=min(found.recipe.batch_size, USUAL_BATCH)
+        ).batch_for(layout.replicas * asked.microbatches)
         feed = open_feed(found, TrainOptions(data=data, tokenizer=asked.tokenizer, seq_len=seq_len), None)
         batches = feed.once(layout, batch_size, split)
     with compilation_cache(), contextlib.closing(batches):
@@ -46,8 +52,12 @@ def _what_to_read(source: Source, asked: EvalOptions) -> tuple[str | None, str, 
     """The data, its split and the sequence length."""
     if not source.checkpoint:
         raise ZooError(f"{source.name} has no trained weights. Give a run folder as SOURCE, or add --checkpoint.")
-    path = source.checkpoint.path
-    run = (read_config(path.parent.parent) or {}).get("options") if path.parent.name == STEPS else None
+    path = absolute(source.checkpoint.path)
+    run = (
+        (read_config(path.parent.parent) or {}).get("options")
+        if isinstance(source.checkpoint, Checkpoint) and path.parent.name == STEPS
+        else None
+    )
     seq_len = asked.seq_len or (run and run["seq_len"])
     if asked.data:
         return asked.data, asked.split or "all", seq_len

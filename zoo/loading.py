@@ -32,12 +32,11 @@ def load(
 ) -> Any:
     """A zoo model whose weights are born sharded, with dropout off.
 
-    `source` is a name from `list_models`, or a run or checkpoint folder. `dtype` is the compute type. `selector`
+    `source` is a name from `list_models`, a run or checkpoint folder, a Hugging Face folder or "hf:org/name".
+    `pretrained` gives a name its original's weights. `dtype` is the compute type. `selector`
     replaces the hardware's name when `preset` is a list of rules. `config` overrides fields of the model's config.
     """
-    found = Source.find(source, config)
-    if pretrained and not found.checkpoint:
-        raise ZooError(f"This release has no pretrained weights for {source}. Load a run folder, or train one.")
+    found = Source.find(source, config, pretrained=pretrained)
     model = found.abstract(preset, devices=devices, dtype=dtype, selector=selector)
     if found.fresh:
         warnings.warn(f"{source} has other classes, so its head is replaced by a new one.", stacklevel=2)

@@ -19,6 +19,8 @@ class StepOptions:
     """Split each batch into this many parts and add up their gradients."""
     checkpoint: str | None = None
     """Weights for the model that SOURCE names: a run of the zoo's, or a plain Orbax checkpoint."""
+    pretrained: bool = False
+    """Start a name like gpt-small from its original's weights."""
 
     def __post_init__(self) -> None:
         self._check_counts("microbatches", "batch_size", "seq_len")
@@ -44,17 +46,25 @@ class TrainOptions(StepOptions):
     dtype: str | None = None
     """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
     data: str | None = None
-    """Text or .bin tokens (a file, folder or glob), or class folders or an .npz. Default: Python's reference text."""
+    """Text, examples or tokens (a file, folder or glob), class folders or an .npz. Default: Python's reference."""
     val_data: str | None = None
     """Validation data. Default: a tenth of --data, at most 2M tokens."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    chat_template: str | None = None
+    """A Jinja file that turns `messages` into text. Default: the tokenizer's."""
+    lora: int | None = None
+    """Freeze the model, and train adapters of this rank."""
+    lora_alpha: float | None = None
+    """The adapters are scaled by this over their rank. Default: twice the rank."""
+    freeze: tuple[str, ...] = ()
+    """Do not train parameters whose path matches one of these, like embedding or 'blocks/mlp/*'."""
     out: str | None = None
     """The run folder, local or gs://. The same command again resumes it. Default: runs/SOURCE."""
     steps: int | None = None
-    """The step to stop at. Default: the model's."""
+    """The step to stop at. Default: the model's, or three epochs from a checkpoint."""
     lr: float | None = None
-    """The peak learning rate. Default: the model's, or a tenth of it from a checkpoint."""
+    """The peak learning rate. Default: the model's, or a tenth of it from a checkpoint without --lora."""
     warmup: int | None = None
     """Steps of linear warm-up. Default: 5% of the steps, at most 2,000."""
     weight_decay: float = 0.1
@@ -87,6 +97,7 @@ class TrainOptions(StepOptions):
         self._check_counts("steps", "max_skipped")
         self._check_counts("warmup", "eval_every", "save_every", "keep", "seed", least=0)
         check_seed(self.seed)
+        object.__setattr__(self, "freeze", (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()))
         for name in ("lr", "weight_decay", "clip"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))

@@ -17,13 +17,16 @@ from zoo.checkpoints.reader import WEIGHTS, Checkpoint
 from zoo.data.batch import check_length
 from zoo.errors import ZooError, check_seed, unknown
 from zoo.files import PathLike
+from zoo.hub.importing import Pretrained
+from zoo.models.adapters import LoRA, attach, initialize_adapters
 from zoo.models.config import MixerConfig
 from zoo.models.custom import OBJECT, CustomConfig, import_module
-from zoo.models.registry import FAMILIES, MODELS, Entry, Recipe, nearest_recipe
+from zoo.models.registry import FAMILIES, MODELS, PRETRAINED, Entry, Recipe, is_zoo_model, nearest
 from zoo.sharding.resolve import PresetLike
 from zoo.sharding.variables import abstract_model, assign, initialize, values
 
 SourceLike = PathLike | Callable[..., nnx.Module]
+Weights = Checkpoint | PlainCheckpoint | Pretrained
 HEAD = ("head/kernel", "head/bias")
 USUAL_LENGTH = 64  # for a model of the user's that states no context
 
@@ -52,23 +55,50 @@ class Source:
     name: str
     config: Any
     recipe: Recipe
-    checkpoint: Checkpoint | PlainCheckpoint | None = None
+    checkpoint: Weights | None = None
     fresh: tuple[str, ...] = ()
+    lora: LoRA | None = None
 
     @classmethod
-    def find(cls, source: SourceLike, overrides: Mapping[str, Any], checkpoint: PathLike | None = None) -> "Source":
-        if entry := _entry(source):
+    def find(
+        cls,
+        source: SourceLike,
+        overrides: Mapping[str, Any],
+        checkpoint: PathLike | None = None,
+        pretrained: bool = False,
+    ) -> "Source":
+        entry, saved = _entry(source), None if checkpoint is None else _weights(checkpoint)
+        if entry and pretrained and saved is None:
+            if source not in PRETRAINED:
+                raise ZooError(f"There are no pretrained weights for {source}, only for {', '.join(PRETRAINED)}.")
+            saved = Pretrained.open(f"hf:{PRETRAINED[str(source)]}")
+        if entry:
             name = getattr(entry.config, "name", str(source))
-            found = cls(name, entry.config, entry.recipe, None if checkpoint is None else _weights(checkpoint))
         elif not isinstance(source, str | os.PathLike):
             raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
-        elif checkpoint is not None:
+        elif saved is not None:
             raise ZooError(f"{source} is a checkpoint itself. With another checkpoint, give a model's name as SOURCE.")
         else:
-            saved = Checkpoint.open(source)
-            entry = _saved_entry(saved, overrides)
-            found = cls(str(absolute(source)), entry.config, entry.recipe, saved)
-        return found.override(overrides)
+            name = os.fspath(source)
+            saved = Pretrained.open(name) if Pretrained.is_at(name) else Checkpoint.open(name)
+            entry = _imported_entry(saved) if isinstance(saved, Pretrained) else _saved_entry(saved, overrides)
+            name = name if name.startswith("hf:") else str(absolute(name))
+        lora = LoRA.of(**saved.meta["lora"]) if isinstance(saved, Checkpoint) and saved.meta["lora"] else None
+        return cls(name, entry.config, entry.recipe, saved, lora=lora).override(overrides)
+
+    def adapted(self, rank: int | None, alpha: float | None) -> "Source":
+        """With LoRA of this rank. A checkpoint's own adapters go on being trained."""
+        if rank is None and alpha is None:
+            return self
+        if rank is None or not self.checkpoint:
+            raise ZooError(
+                "--lora RANK adapts trained weights. Give a rank, and a pretrained model or a run as SOURCE."
+            )
+        if self.lora not in (None, asked := LoRA.of(rank, alpha)):
+            raise ZooError(
+                f"{self.name} has other adapters: {self.lora}. Leave out --lora, or export it to merge them."
+            )
+        return dataclasses.replace(self, lora=asked)
 
     @property
     def loss(self) -> Any:
@@ -76,27 +106,43 @@ class Source:
 
     def override(self, changes: Mapping[str, Any]) -> "Source":
         changed = dataclasses.replace(self, config=self.config.override(changes))
-        if isinstance(self.config, MixerConfig) and isinstance(self.checkpoint, Checkpoint):
-            saved = self.checkpoint.meta["shapes"]["weights"].get(HEAD[1])
-            return dataclasses.replace(changed, fresh=() if saved == [changed.config.classes] else HEAD)
+        if isinstance(self.config, MixerConfig) and isinstance(saved := self.checkpoint, Checkpoint | Pretrained):
+            was = (
+                saved.meta["shapes"]["weights"].get(HEAD[1])
+                if isinstance(saved, Checkpoint)
+                else [getattr(saved.config, "classes", 0)]
+            )
+            return dataclasses.replace(changed, fresh=() if was == [changed.config.classes] else HEAD)
         return changed
 
     def abstract(self, preset: PresetLike, **options: Any) -> Any:
         """The model with checked layouts and no arrays. A checkpoint of another shape is refused here."""
         rules = {**(getattr(self.config, "rules", None) or {}), **(options.pop("rules", None) or {})}
         model = abstract_model(self.factory(0), preset, rules=rules, **options)
+        if self.lora:
+            attach(model, self.lora)
         if self.checkpoint:
-            self.checkpoint.check_weights(model, self.fresh)
+            self.checkpoint.check_weights(model, self._unread(model))
+            provenance = self.checkpoint.provenance()
+            if is_zoo_model(model):
+                model.tokenizer = self.checkpoint.tokenizer()
+            if is_zoo_model(model) or not hasattr(model, "provenance"):
+                model.provenance = dataclasses.replace(provenance, classes=None) if self.fresh else provenance
         return model
 
     def fill(self, model: nnx.Module, seed: int = 0) -> Any:
         """Give an abstract model the checkpoint's weights, and initial values for the rest."""
-        factory = self.factory(seed)
+        factory, unread = self.factory(seed), self._unread(model)
         if self.checkpoint:
-            wanted = {path: x for path, x in values(model, WEIGHTS).items() if path not in self.fresh}
+            wanted = {path: x for path, x in values(model, WEIGHTS).items() if path not in unread}
             assign(model, self.checkpoint.read_weights(model, wanted))
+        initialize_adapters(model, seed)
         initialize(model, factory)
         return model
+
+    def _unread(self, model: nnx.Module) -> tuple[str, ...]:
+        new_adapters = self.lora and not (isinstance(self.checkpoint, Checkpoint) and self.checkpoint.meta["lora"])
+        return (*self.fresh, *(values(model, nnx.LoRAParam) if new_adapters else ()))
 
     def factory(self, seed: int) -> Callable[[], Any]:
         seed = check_seed(seed)
@@ -140,12 +186,10 @@ def _entry(source: SourceLike) -> Entry | None:
         return None
     if source in MODELS:
         return MODELS[source]
-    if source.startswith("hf:"):
-        raise ZooError(f"Cannot load {source}: this release does not read Hugging Face weights.")
-    if "/" in source or absolute(source).exists():
+    if source.startswith("hf:") or "/" in source or absolute(source).exists():
         return None
     if not re.fullmatch(r"\w[\w.]*:[\w.-]+", source):
-        raise unknown("model", source, MODELS, "A run or checkpoint folder works too, or package.module:factory.")
+        raise unknown("model", source, MODELS, "A folder works too, or hf:org/name, or package.module:factory.")
     module, name = import_module(source)
     if callable(factory := getattr(module, name, None)):
         return _for_factory(factory, source)
@@ -178,8 +222,15 @@ def _saved_entry(saved: Checkpoint, overrides: Mapping[str, Any]) -> Entry:
         config = FAMILIES[model["family"]](**model["config"])
     except (KeyError, TypeError) as error:
         raise ZooError(f"{saved.path} has a model config that this release cannot build: {error}.") from None
-    return Entry(config, nearest_recipe(config))
+    return Entry(config, nearest(config).recipe)
 
 
-def _weights(path: PathLike) -> Checkpoint | PlainCheckpoint:
+def _imported_entry(saved: Pretrained) -> Entry:
+    like = nearest(saved.config)
+    return Entry(saved.config.override({"remat": like.config.remat}), like.recipe)
+
+
+def _weights(path: PathLike) -> Weights:
+    if Pretrained.is_at(os.fspath(path)):
+        return Pretrained.open(os.fspath(path))
     return (not Checkpoint.is_at(path) and PlainCheckpoint.find(path)) or Checkpoint.open(path)

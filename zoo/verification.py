@@ -54,7 +54,7 @@ def verify(
     a random one with uneven weights. A preset that cannot run has a `reason`, and None for `ok`.
     """
     asked = VerifyOptions.of(options)
-    found, presets = Source.find(source, set or {}, asked.checkpoint), chosen(asked.presets)
+    found, presets = Source.find(source, set or {}, asked.checkpoint, asked.pretrained), chosen(asked.presets)
     batch = _uneven_batch(found, asked) if batch is None else as_arrays(batch)
     count_rows(batch)
 

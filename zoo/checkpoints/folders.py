@@ -17,6 +17,7 @@ from zoo.files import PathLike
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 COMMITTED = "commit_success.txt"  # a bucket cannot rename a folder, so there this file marks a whole checkpoint
 DELETING = ".deleting-"
+PINNED = "base-of-a-lora-run.txt"
 VISIBLE_WITHIN_S = 60  # NFS caches a folder's listing for that long
 
 
@@ -64,6 +65,13 @@ def delete_leftovers(run: PathLike) -> None:
         unfinished = path.name.removesuffix(ocp.utils.TMP_DIR_SUFFIX).isdecimal() and path.is_dir()
         if path.name.startswith(DELETING) or (unfinished and not ocp.utils.is_checkpoint_finalized(path)):
             path.rmtree()
+
+
+def pin(address: str) -> None:
+    """If `address` is a step of a run, keep that run from pruning it."""
+    with contextlib.suppress(OSError):  # a run that cannot be written to is not being pruned
+        if (path := absolute(address)).parent.name == STEPS and not (path / PINNED).exists():
+            (path / PINNED).write_text("A LoRA run needs these weights, so --keep does not delete them.\n")
 
 
 def set_aside(checkpoint: epath.Path) -> None:

@@ -13,6 +13,7 @@ from zoo.checkpoints.folders import absolute
 from zoo.checkpoints.reader import RANDOM, WEIGHTS, check_shapes, read_tree, reading
 from zoo.errors import ZooError
 from zoo.files import PathLike
+from zoo.models.provenance import Provenance
 from zoo.sharding.variables import values
 
 TREE = "_METADATA"  # the file that marks a tree of arrays
@@ -44,6 +45,9 @@ class PlainCheckpoint:
 
     def classes(self) -> None:
         return None
+
+    def provenance(self) -> Provenance:
+        return Provenance()
 
     def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
         self._match(model)

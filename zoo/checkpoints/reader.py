@@ -13,12 +13,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
+from zoo.checkpoints.base import open_base
 from zoo.checkpoints.checksums import checksums, digest
 from zoo.checkpoints.folders import STEPS, absolute, saved_steps, step_path
 from zoo.cluster.lockstep import spans_hosts, together
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import DamagedError, ZooError
 from zoo.files import PathLike
+from zoo.models.provenance import Provenance
 from zoo.sharding.variables import is_key, layout_of, values
 
 FORMAT = 1
@@ -85,6 +87,10 @@ class Checkpoint:
     def classes(self) -> tuple[str, ...] | None:
         return tuple(self.meta.get("classes") or ()) or None
 
+    def provenance(self) -> Provenance:
+        address = self.meta["base"]["address"] if self.meta["base"] else str(self.path)
+        return Provenance.of(address, self.meta["original"], self.classes())
+
     def tokenizer(self) -> Tokenizer | None:
         if not self.meta["tokenizer"]:
             return None
@@ -104,14 +110,35 @@ class Checkpoint:
 
     def read_weights(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
         try:
-            return self.read("weights", like)
+            return self.read("weights", like, model)
         except DamagedError as error:
             earlier = [step for step in saved_steps(self.path.parent.parent) if step < self.meta.get("step", 0)]
             remedy = f"\nThe one before it is {self.path.with_name(str(earlier[-1]))}." if earlier else ""
             raise DamagedError(f"{error}{remedy}") from error
 
-    def read(self, group: str, like: Arrays) -> dict[str, jax.Array]:
+    def read(self, group: str, like: Arrays, model: nnx.Module) -> dict[str, jax.Array]:
         """The arrays of one group, each read straight into the sharding of its counterpart in `like`, and checked."""
+        elsewhere = self.meta["base"]["paths"] if group == "weights" and self.meta["base"] else ()
+        own = self._read_own(group, {path: x for path, x in like.items() if path not in elsewhere})
+        return {**own, **self._read_base(model, {path: x for path, x in like.items() if path in elsewhere})}
+
+    def _read_base(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
+        if not like:
+            return {}
+        address = self.meta["base"]["address"]
+        try:
+            arrays = open_base(address, model)(like)
+            found, _ = checksums(arrays)
+            with together(spans_hosts(arrays)):
+                if wrong := [path for path in like if found[path] != self.meta["checksums"]["weights"][path]]:
+                    raise ZooError(f"Its {wrong[0]} has changed since.")
+        except ZooError as error:
+            raise ZooError(
+                f"{self.path} holds adapters, and needs their base at {address} as it was. {error}"
+            ) from None
+        return arrays
+
+    def _read_own(self, group: str, like: Arrays) -> dict[str, jax.Array]:
         if not like:
             return {}
         types, expected = self.meta["types"][group], self.meta["checksums"][group]
@@ -152,7 +179,7 @@ def reading(path: epath.Path) -> Iterator[ocp.Checkpointer]:
         raise DamagedError(f"Could not read {path}; it may be damaged. Orbax says: {error!s:.300}") from error
 
 
-def check_shapes(where: epath.Path, group: str, saved: Shapes, shapes: Shapes) -> None:
+def check_shapes(where: object, group: str, saved: Shapes, shapes: Shapes) -> None:
     """Refuse a tensor that is missing, left over or of another shape."""
     there, here = ({path: tuple(shape) for path, shape in side.items()} for side in (saved, shapes))
     wrong = [

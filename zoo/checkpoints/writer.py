@@ -14,13 +14,16 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
+from zoo.checkpoints.base import Base
 from zoo.checkpoints.checksums import checksums, digest
 from zoo.checkpoints.folders import check_writable
 from zoo.checkpoints.reader import FORMAT, WEIGHTS, Arrays, on_this_host, weight_shapes
 from zoo.cluster.lockstep import exchange, raise_together, spans_hosts
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
-from zoo.models.registry import describe_model
+from zoo.models.adapters import lora_of
+from zoo.models.provenance import provenance_of
+from zoo.models.registry import describe_model, is_zoo_model
 from zoo.sharding.variables import values
 
 TIMEOUT_S = 3600
@@ -32,7 +35,7 @@ class Writer:
 
     def __init__(self) -> None:
         self._saving: concurrent.futures.Future[None] | None = None
-        self._shared = False
+        self._shared, self._base = False, Base()
 
     def start(
         self,
@@ -47,7 +50,8 @@ class Writer:
         self.wait()
         groups = {"weights": values(model, WEIGHTS), **{name: x for name, x in (training or {}).items() if x}}
         self._shared = spans_hosts(groups)
-        items = _items(model, groups, tokenizer and dataclasses.asdict(tokenizer), facts)
+        tokenizer = tokenizer or (model.tokenizer if is_zoo_model(model) else None)  # type: ignore[attr-defined]
+        items = _items(model, groups, tokenizer and dataclasses.asdict(tokenizer), self._base, facts)
         check_writable(path.parent, self._shared)
         hosts = ocp.options.MultiprocessingOptions() if self._shared else on_this_host()
         orbax = ocp.AsyncCheckpointer(_handler(groups, items, hosts), TIMEOUT_S, multiprocessing_options=hosts)
@@ -97,7 +101,9 @@ class Writer:
             raise_together(saving.exception() if saving.done() else None, self._shared)  # type: ignore[arg-type]
 
 
-def _items(model: nnx.Module, groups: Mapping[str, Arrays], tokenizer: Any, facts: Mapping[str, Any]) -> dict[str, Any]:
+def _items(
+    model: nnx.Module, groups: Mapping[str, Arrays], tokenizer: Any, base: Base, facts: Mapping[str, Any]
+) -> dict[str, Any]:
     sums = {name: checksums(arrays) for name, arrays in groups.items()}
     if broken := sorted(set(sums["weights"][1]) & set(values(model, nnx.Param))):
         raise ZooError(f"{broken[0]} holds NaN or infinity, so this checkpoint was not saved. Earlier ones are intact.")
@@ -109,10 +115,17 @@ def _items(model: nnx.Module, groups: Mapping[str, Arrays], tokenizer: Any, fact
         "types": {name: {path: x.dtype.name for path, x in arrays.items()} for name, arrays in groups.items()},
         "checksums": {name: totals for name, (totals, _) in sums.items()},
         "tokenizer": tokenizer and digest(tokenizer),
+        "lora": (settings := lora_of(model)) and dataclasses.asdict(settings),
+        "base": (held := base.holds(model, sums["weights"][0])),
+        "original": provenance_of(model).original,
         **facts,
+        "classes": facts.get("classes") or provenance_of(model).classes,
     }
+    own = {path: x for path, x in groups["weights"].items() if not held or path not in held["paths"]}
     texts = {"meta": {**meta, "digest": digest(meta)}, **({"tokenizer": tokenizer} if tokenizer else {})}
-    trees = {name: traverse_util.unflatten_dict(dict(arrays), sep="/") for name, arrays in groups.items()}
+    trees = {
+        name: traverse_util.unflatten_dict(dict(arrays), sep="/") for name, arrays in {**groups, "weights": own}.items()
+    }
     return {
         **{name: ocp.args.JsonSave(content) for name, content in texts.items()},
         **{name: ocp.args.StandardSave(tree) for name, tree in trees.items()},

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 
 import zoo
 from zoo.cli.hosts import prints
-from zoo.cli.parsing import Bench, Eval, List, Predict, Train, Verify, overrides
+from zoo.cli.parsing import Bench, Eval, Export, Generate, List, Predict, Train, Verify, overrides
 from zoo.models.registry import MODELS
 from zoo.options import BenchOptions, EvalOptions, TrainOptions, VerifyOptions
 from zoo.sharding.presets import PRESETS, spell
@@ -26,6 +26,8 @@ def run(command: Any) -> int:
         List: _list,
         Train: _train,
         Eval: _eval,
+        Generate: _generate,
+        Export: _export,
         Predict: _predict,
         Bench: _bench,
         Verify: _verify,
@@ -75,6 +77,53 @@ def _eval(command: Eval) -> int:
         if not isinstance(value, list):
             print(f"{name:<11}", format(value, {float: ".4f", int: ","}.get(type(value), "")))
     return 0
+
+
+def _generate(command: Generate) -> int:
+    from zoo.compilation import compilation_cache
+
+    prompts = [text for group in command.prompt for text in group] or [""]
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "chat", "tokenizer")
+    options, streams = {name: getattr(command, name) for name in names}, len(prompts) == 1 and not command.json
+    unprinted = [""] if command.chat else prompts[:1]
+
+    def show(_: int, piece: str) -> None:
+        print(unprinted.pop() if unprinted else "", piece, sep="", end="", flush=True)
+
+    with compilation_cache():
+        model = _trained(command.source, command.preset, command.pretrained, dtype=command.dtype)
+        results = zoo.generate(model, prompts, **options, stream=show if streams else None)
+    if command.json:
+        print(
+            json.dumps([{"prompt": p, "completion": text} for p, text in zip(prompts, results, strict=True)], indent=2)
+        )
+    elif streams:
+        show(0, "\n")
+    else:
+        print(*(p + "\n" * command.chat + text for p, text in zip(prompts, results, strict=True)), sep="\n---\n")
+    return 0
+
+
+def _export(command: Export) -> int:
+    from zoo.cluster.lockstep import on_first
+    from zoo.hub.exporting import check_target
+
+    folder = check_target(command.out, command.dtype)  # before the weights are read
+    zoo.export(
+        _trained(command.source, command.preset, command.pretrained),
+        folder,
+        dtype=command.dtype,
+        tokenizer=command.tokenizer,
+    )
+    files = on_first(lambda: sorted(file.name for file in folder.iterdir()))
+    print(json.dumps({"out": command.out, "files": files}) if command.json else f"{command.out}: {', '.join(files)}")
+    return 0
+
+
+def _trained(source: str, preset: str, pretrained: bool = False, **options: Any) -> Any:
+    if source in MODELS and not pretrained:
+        raise zoo.ZooError(f"{source} has random weights. Give a run folder or hf:org/name, or add --pretrained.")
+    return zoo.load(source, preset, pretrained=pretrained, **options)
 
 
 def _bench(command: Bench) -> int:

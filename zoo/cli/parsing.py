@@ -37,7 +37,7 @@ class HostFlags:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(HostFlags):
     source: Annotated[Positional[str], arg(metavar="SOURCE")] = "gpt-nano"
-    """A name from `zoo list`, a run or checkpoint folder, or package.module:factory."""
+    """A name from `zoo list`, a run, checkpoint or Hugging Face folder, hf:org/name, or package.module:factory."""
     set: Annotated[UseAppendAction[list[list[str]]], arg(metavar="KEY=VALUE")] = dataclasses.field(default_factory=list)
     """Override fields of the model's config, like --set layers=2 dropout=0.1."""
     config: Annotated[str | None, arg(metavar="FILE.toml")] = None
@@ -80,11 +80,61 @@ class Predict(HostFlags):
     """The weights, where RUN is package.module:factory."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generate(HostFlags):
+    """Continue prompts. It is greedy unless --temperature, --top-k or --top-p is given."""
+
+    source: Annotated[Positional[str], arg(metavar="SOURCE")]
+    """A run, checkpoint or Hugging Face folder, hf:org/name, or a name with --pretrained."""
+    prompt: Annotated[UseAppendAction[list[list[str]]], arg(metavar="TEXT")] = dataclasses.field(default_factory=list)
+    """One or more texts to continue. Default: an empty one."""
+    max_new_tokens: int = 100
+    """The most tokens to add to each."""
+    temperature: float | None = None
+    """Sample, with the logits divided by this."""
+    top_k: int | None = None
+    """Sample among this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Sample among the likeliest tokens that have this much probability together."""
+    seed: int = 0
+    """The same seed gives the same sample."""
+    chat: bool = False
+    """Take each prompt for a user's message, and put it through the chat template."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    pretrained: bool = False
+    """Give a name like gpt-small its original's weights."""
+    preset: str = "tp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export(HostFlags):
+    """Write a model as one folder for transformers or timm, with any adapters merged."""
+
+    source: Annotated[Positional[str], arg(metavar="RUN")]
+    """A run or checkpoint folder, or any other source of trained weights."""
+    out: Annotated[Positional[str], arg(metavar="DIR")]
+    """The folder to create."""
+    dtype: str | None = None
+    """Round the weights to bfloat16 or float16. Default: the type they came in if that is exact, or else float32."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    pretrained: bool = False
+    """Give a name like gpt-small its original's weights."""
+    preset: str = "fsdp"
+    """How the weights are held meanwhile. It does not change the files."""
+
+
 COMMANDS: dict[str, Any] = {
     "list": List,
     "train": Train,
     "eval": Eval,
+    "generate": Generate,
     "predict": Predict,
+    "export": Export,
     "bench": Bench,
     "verify": Verify,
 }

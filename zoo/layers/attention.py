@@ -9,7 +9,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from zoo.layers import kernels
+from zoo.layers import cache, kernels
+from zoo.layers.cache import Cache
 from zoo.layers.linear import Linear, project
 from zoo.layers.rotary import Rotary
 from zoo.sharding.collectives import Split, all_gather, live, on_shards, token_cuts
@@ -44,35 +45,71 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch seq embed"], segments: kernels.Segments = None, key: jax.Array | None = None
     ) -> Float[Array, "batch seq embed"]:
-        layout, rotary = shared_layout([self.query.kernel]), self.rotary
-        q, k, v = project(x, self.query, self.key, self.value)
-        size, length, count, _ = q.shape
-        batch, seq = token_cuts(layout, x.shape[:2])
-        heads = _head_axes(self.query)
-        kv_heads = _head_axes(self.key) if heads else ()
-        kv_seq = seq if heads and not kv_heads else ()  # too few heads to split: each device projected some positions
+        size, length, _ = x.shape
         kernel, _ = self.choose_kernel(length, training=key is not None)
+        batch, heads = self._cuts(x)
 
-        def local(q: jax.Array, k: jax.Array, v: jax.Array, segments: kernels.Segments, *keep: Any) -> jax.Array:
-            if heads and not kv_heads:
-                k, v = (_own_heads(all_gather(a, kv_seq, 1), q.shape[2], heads) for a in (k, v))
-            if rotary:
-                q, k = (rotary(a, positions(length, segments)) for a in (q, k))
-            return kernel(q, k, v, segments, *keep)
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: kernels.Segments, *keep: Any) -> list[Any]:
+            return [kernel(*self._rotated(q, k, positions(length, segments)), v, segments, *keep)]
 
-        cuts, kv_cuts = (batch, (), heads, ()), (batch, kv_seq, kv_heads, ())
-        ids = None if segments is None else Split(segments, cuts[:2])
-        args = Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), ids
+        ids = None if segments is None else Split(segments, (batch, ()))
         if key is None or not self.dropout:
-            return self.out(on_shards(layout, local, cuts, *args))
-        keep = Split(jax.random.bernoulli(key, 1 - self.dropout, (size, count, length, length)), (batch, heads, (), ()))
-        return self.out(on_shards(layout, local, cuts, *args, keep) / (1 - self.dropout))
+            return self.out(self._on_heads(x, attend, ids)[0])
+        keep = jax.random.bernoulli(key, 1 - self.dropout, (size, self.query.kernel.shape[-2], length, length))
+        return self.out(self._on_heads(x, attend, ids, Split(keep, (batch, heads, (), ())))[0] / (1 - self.dropout))
+
+    def begin(self, x: jax.Array, segments: jax.Array, slots: int) -> tuple[jax.Array, Cache]:
+        """The layer's output, and a cache of `slots` that starts with these tokens."""
+        kernel, _ = self.choose_kernel(x.shape[1], training=False)
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> list[jax.Array]:
+            q, k = self._rotated(q, k, positions(q.shape[1], segments))
+            return [kernel(q, k, v, segments), *cache.filled(k, v, slots)]
+
+        y, *stored = self._on_heads(x, attend, Split(segments, (self._cuts(x)[0], ())), cached=True)
+        return self.out(y), Cache(*stored)
+
+    def extend(self, x: jax.Array, past: Cache, first: jax.Array, slot: jax.Array) -> tuple[jax.Array, Cache]:
+        """The output for one more token in each row, and the cache with that token at `slot`."""
+        batch, heads = self._cuts(x)
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, past: Cache, first: Any, slot: Any) -> list[jax.Array]:
+            y, past = cache.attend(*self._rotated(q, k, (slot - first)[:, None]), v, past, first, slot)
+            return [y, *past]
+
+        halves = Cache(*(Split(half, (batch, heads, (), ())) for half in past))  # type: ignore[arg-type]
+        y, *stored = self._on_heads(x, attend, halves, Split(first, (batch,)), Split(slot, ()), cached=True)
+        return self.out(y), Cache(*stored)
 
     def choose_kernel(self, seq: int, *, training: bool = True) -> tuple[Callable, str]:
         """The kernel that sequences of this length get, and a description of it."""
         layout, dropout = shared_layout([self.query.kernel]), training and self.dropout > 0
         device, head_dim = layout.mesh.devices.flat[0], self.query.kernel.shape[-1]
         return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, dropout=dropout)
+
+    def _on_heads(self, x: jax.Array, attend: Callable[..., Any], *args: Any, cached: bool = False) -> list[jax.Array]:
+        """Run `attend(q, k, v, *args)` on each device's rows and heads."""
+        layout, (batch, heads) = shared_layout([self.query.kernel]), self._cuts(x)
+        q, k, v = project(x, self.query, self.key, self.value)
+        kv_heads = _head_axes(self.key) if heads else ()
+        shares_heads = heads and not kv_heads  # too few to split: each device has projected some of the positions
+        kv_seq = token_cuts(layout, x.shape[:2])[1] if shares_heads else ()
+
+        def local(q: jax.Array, k: jax.Array, v: jax.Array, *args: Any) -> Any:
+            if shares_heads:
+                k, v = (_own_heads(all_gather(a, kv_seq, 1), q.shape[2], heads) for a in (k, v))
+            return attend(q, k, v, *args)
+
+        cuts, kv_cuts = (batch, (), heads, ()), (batch, kv_seq, kv_heads, ())
+        out: list[Any] = [cuts, *[(batch, heads, (), ())] * (2 * cached)]
+        return on_shards(layout, local, out, Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), *args)
+
+    def _cuts(self, x: jax.Array) -> tuple[Axes, Axes]:
+        """Of the rows and of the heads."""
+        return token_cuts(shared_layout([self.query.kernel]), x.shape[:1])[0], _head_axes(self.query)
+
+    def _rotated(self, q: jax.Array, k: jax.Array, where: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (self.rotary(q, where), self.rotary(k, where)) if self.rotary else (q, k)
 
 
 def positions(seq: int, segments: kernels.Segments) -> Int[Array, "#batch seq"]:

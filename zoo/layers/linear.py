@@ -22,9 +22,25 @@ class Linear(nnx.Module):
         shape = (*inputs.values(), *outputs.values())
         self.kernel = param(normal(rngs, shape, std), (*inputs, *outputs))
         self.bias = param(jnp.zeros(tuple(outputs.values()), jnp.float32), outputs) if bias else None
+        self.adapter: Adapter | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return project(x, self)[0]
+
+
+class _Factor(Linear):
+    def __init__(self, kernel: nnx.Param, input_rank: int) -> None:
+        self.kernel, self.input_rank, self.bias, self.adapter = kernel, input_rank, None, None
+
+
+class Adapter(nnx.Module):
+    """LoRA's two thin layers. They keep their host's logical axes, and so are split as it is."""
+
+    def __init__(self, down: nnx.Param, up: nnx.Param, input_rank: int, scale: float) -> None:
+        self.down, self.up, self.scale = _Factor(down, input_rank), _Factor(up, 1), scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.up(self.scale * self.down(x))
 
 
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
@@ -35,6 +51,7 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
         outputs = _project(x, layers)
     else:  # Gathered weights and sequences are dropped after use, and gathered again in the backward pass.
         outputs = keep_inputs_only(_project, x, layers, barrier=layout.splits_parameters or layout.size("tp") > 1)
+    outputs = [y if layer.adapter is None else y + layer.adapter(x) for y, layer in zip(outputs, layers, strict=True)]
     return [checkpoint_name(y, "matmul") for y in outputs]
 
 

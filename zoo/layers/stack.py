@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zoo.errors import ZooError, unknown
+from zoo.sharding.collectives import constrain
+from zoo.sharding.layout import to_cuts
 from zoo.sharding.variables import shared_layout, variables
 
 M = TypeVar("M", bound=nnx.Module)
@@ -73,6 +75,21 @@ def run_stack(
             each.append(own)
         extras = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
     return x if extras is None else (x, extras)
+
+
+@jax.jit
+def unstack(blocks: M) -> list[M]:
+    """A copy of each layer on its own, with its matrices in the compute type.
+
+    A step for a single token only reads the weights once, so slicing or casting them there would triple its cost.
+    """
+    layout, (stacked, tree) = shared_layout(variables(blocks).values()), jax.tree.flatten(blocks)
+    layers = []
+    for x, param in zip(stacked, jax.tree.leaves(blocks, lambda node: isinstance(node, nnx.Variable)), strict=True):
+        placement = param.get_metadata("placement")
+        x = x.astype(layout.dtype) if x.ndim > 2 and "routes" not in placement.axes else x
+        layers.append([constrain(layout, part, to_cuts(placement.storage)[1:]) for part in jnp.unstack(x)])
+    return [jax.tree.unflatten(tree, arrays) for arrays in zip(*layers, strict=True)]
 
 
 def describe_stack(blocks: nnx.Module, remat: str, scan: bool | None) -> str:

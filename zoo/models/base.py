@@ -1,9 +1,12 @@
-"""What the zoo's models share: a config, and a source of dropout keys that `train()` and `eval()` switch."""
+"""What the zoo's models share: a config, their origin, and dropout keys that `train()` and `eval()` switch."""
 
 from typing import Any
 
 import jax
 from flax import nnx
+
+from zoo.data.tokenizer import Tokenizer
+from zoo.models.provenance import Provenance
 
 Key = jax.Array | None
 
@@ -11,6 +14,9 @@ Key = jax.Array | None
 class Model(nnx.Module):
     def __init__(self, config: Any, rngs: nnx.Rngs, drops: bool) -> None:
         self.config = config
+        self.tokenizer: Tokenizer | None = None
+        self.provenance = Provenance()
+        self.lora: Any = None
         self.deterministic = True
         self.noise = nnx.Rngs(dropout=rngs.dropout()).dropout if drops else None
 

@@ -1,5 +1,6 @@
 """The decoder-only Transformer. GPT-2, Llama and Mixtral differ only in the parts that the config names."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from zoo.data.batch import check_length, check_like, check_tokens
 from zoo.layers import dropout, grouped
 from zoo.layers.attention import positions
 from zoo.layers.base import split_key
+from zoo.layers.cache import Cache
 from zoo.layers.embedding import Vocabulary
 from zoo.layers.kernels import Segments
 from zoo.layers.loss import nan_if_outside
@@ -25,6 +27,8 @@ from zoo.sharding.variables import shared_layout
 Tokens = Int[Array, "batch seq"]
 Hidden = Float[Array, "batch seq embed"]
 Weights = Float[Array, "batch seq"] | None
+Rows = Int[Array, " batch"]
+Logits = Float[Array, "batch vocab"]
 Sums = dict[str, jax.Array]
 
 
@@ -59,9 +63,22 @@ class Block(nnx.Module):
     def __call__(self, x: Hidden, segments: Segments, weights: Weights, key: Key) -> tuple[Hidden, Sums]:
         keys = split_key(key, 3)
         x = x + dropout(self.attention(self.attention_norm(x), segments, keys[0]), self.dropout, keys[1])
+        return self._feed_forward(x, weights, keys[2])
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def begin(self, x: Hidden, segments: Tokens, slots: int) -> tuple[Hidden, Cache]:
+        h, cache = self.attention.begin(self.attention_norm(x), segments, slots)
+        return self._feed_forward(x + h)[0], cache
+
+    @jax.jit  # traced once for all layers
+    def extend(self, x: Hidden, cache: Cache, first: jax.Array, slot: jax.Array) -> tuple[Hidden, Cache]:
+        h, cache = self.attention.extend(self.attention_norm(x), cache, first, slot)
+        return self._feed_forward(x + h)[0], cache
+
+    def _feed_forward(self, x: Hidden, weights: Weights = None, key: Key = None) -> tuple[Hidden, Sums]:
         h = self.mlp_norm(x)
         h, routing = self.mlp(h, weights) if isinstance(self.mlp, layers.Experts) else (self.mlp(h), {})
-        return x + dropout(h, self.dropout, keys[2]), routing
+        return x + dropout(h, self.dropout, key), routing
 
 
 class Decoder(Model):
@@ -85,6 +102,24 @@ class Decoder(Model):
         weights = jnp.ones(inputs.shape, jnp.float32) if weights is None else weights
         total, metrics = self._loss(inputs, targets, weights, segments, self._key())
         return total, jnp.sum(weights, dtype=jnp.float32), metrics
+
+    def _begin(self, blocks: list[Block], inputs: Tokens, first: Rows, slots: int) -> tuple[Logits, list[Cache]]:
+        """The logits after prompts that start at `first`, and each layer's cache. `blocks` are ours, unstacked."""
+        segments = (jnp.arange(inputs.shape[1]) >= first[:, None]).astype(jnp.int32)
+        x, head = self._embed(inputs, positions(inputs.shape[1], segments))
+        caches = []
+        for block in blocks:
+            x, cache = block.begin(x, segments, slots)
+            caches.append(cache)
+        return head.logits(self.norm(x[:, -1:]))[:, 0], caches
+
+    def _extend(
+        self, blocks: list[Block], tokens: Rows, caches: list[Cache], first: Rows, slot: jax.Array
+    ) -> tuple[Logits, list[Cache]]:
+        (x, head), caches = self._embed(tokens[:, None], (slot - first)[:, None]), list(caches)
+        for index, block in enumerate(blocks):
+            x, caches[index] = block.extend(x, caches[index], first, slot)
+        return head.logits(self.norm(x))[:, 0], caches
 
     def describe(self, seq_len: int) -> dict[str, str]:
         """The choices that were made for this platform and layout."""
@@ -118,13 +153,18 @@ class Decoder(Model):
     def _hidden(
         self, inputs: Tokens, segments: Segments, weights: Weights, key: Key
     ) -> tuple[Hidden, Vocabulary, Sums]:
-        c, keys, vocabulary = self.config, split_key(key, 2), self.embedding.gathered()
-        x = vocabulary.lookup(inputs)
-        if self.positions is not None:
-            x = self.positions(x, positions(inputs.shape[1], segments))
+        c, keys = self.config, split_key(key, 2)
+        x, head = self._embed(inputs, positions(inputs.shape[1], segments))
         x = dropout(x, c.dropout, keys[0])
         x, routing = layers.run_stack(self.blocks, x, segments, weights, key=keys[1], remat=c.remat, scan=c.scan)
-        return self.norm(x), vocabulary if self.head is None else self.head.gathered(), routing
+        return self.norm(x), head, routing
+
+    def _embed(self, inputs: Tokens, where: Tokens) -> tuple[Hidden, Vocabulary]:
+        """The first hidden state, and the table that will score the last."""
+        vocabulary = self.embedding.gathered()
+        x = vocabulary.lookup(inputs)
+        x = x if self.positions is None else self.positions(x, where)
+        return x, vocabulary if self.head is None else self.head.gathered()
 
     def _checked(self, inputs: Any) -> Tokens:
         inputs = check_tokens("inputs", inputs, self.config.vocab_size)

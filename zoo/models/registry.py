@@ -79,6 +79,18 @@ MODELS = {
     "mixer-l16": Entry(_mixer(24, 1024, 224, 16, 1000, remat="full"), Recipe(256, 10_000, 5e-4)),
 }
 
+PRETRAINED = {
+    "gpt-small": "openai-community/gpt2",
+    "gpt-medium": "openai-community/gpt2-medium",
+    "gpt-large": "openai-community/gpt2-large",
+    "gpt-xl": "openai-community/gpt2-xl",
+    "llama-135m": "HuggingFaceTB/SmolLM2-135M",
+    "llama-8b": "meta-llama/Meta-Llama-3-8B",
+    "moe-8x7b": "mistralai/Mixtral-8x7B-v0.1",
+    "mixer-b16": "timm/mixer_b16_224.goog_in21k_ft_in1k",
+    "mixer-l16": "timm/mixer_l16_224.goog_in21k_ft_in1k",
+}
+
 FAMILIES: dict[str, Any] = {config.family: config for config in (DecoderConfig, MixerConfig)}
 
 
@@ -106,10 +118,10 @@ def register(
     MODELS[name] = Entry(CustomConfig(name, factory, rules, loss, registered=True))
 
 
-def nearest_recipe(config: Config) -> Recipe:
-    """For a checkpoint: the recipe of the zoo's model of that family that is closest to it in width."""
+def nearest(config: Config) -> Entry:
+    """For a checkpoint: the zoo's model of that family that is closest to it in width."""
     family = (entry for entry in MODELS.values() if type(entry.config) is type(config))
-    return min(family, key=lambda entry: abs(math.log(entry.config.width / config.width))).recipe
+    return min(family, key=lambda entry: abs(math.log(entry.config.width / config.width)))
 
 
 def is_zoo_model(model: Any) -> bool:

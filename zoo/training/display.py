@@ -1,6 +1,7 @@
 """What a run prints: its opening summary and its progress."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -19,12 +20,18 @@ from zoo.training.setup import Setup
 LINE_EVERY_S = 10  # where the output is a file or a pipe, which cannot show a bar
 
 
-def summary(setup: Setup, model: Any, opt_state: Any) -> list[tuple[str, str]]:
-    layout, options = layout_of(model), setup.options
+def summary(setup: Setup, trainer: Any) -> list[tuple[str, str]]:
+    model, opt_state, options, lora = trainer.model, trainer.opt_state, setup.options, setup.source.lora
+    layout = layout_of(model)
+    trained = sum(math.prod(layout.params[path].unpadded) for path in trainer._params)
+    share = f"{trained:,} parameters ({trained / layout.parameters:.1%})" + (
+        f", LoRA of rank {lora.rank}" if lora else ""
+    )
     weights, optimizer = bytes_per_device(values(model)), bytes_per_device(opt_state)
     per_replica = options.batch_size // (layout.replicas * options.microbatches)
     lines = [
         ("model", f"{setup.record['source']}, {layout.parameters:,} parameters, {layout.dtype} compute"),
+        *([("trained", share)] if trainer._frozen else []),
         ("mesh", str(layout)),
         ("per device", f"{decimal(weights + optimizer)}: weights {decimal(weights)}, optimizer {decimal(optimizer)}"),
         (

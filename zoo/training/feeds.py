@@ -3,15 +3,17 @@
 import dataclasses
 import pydoc_data.topics
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from zoo.data.batches import Batches
 from zoo.data.corpus import Corpus, holds_tokens
-from zoo.data.documents import find_files
+from zoo.data.documents import find_files, read_text
+from zoo.data.examples import Examples
 from zoo.data.tokenizer import Tokenizer
-from zoo.data.windows import text
+from zoo.data.windows import open_text, text
 from zoo.errors import ZooError
 from zoo.models.config import DecoderConfig, MixerConfig
 from zoo.options import TrainOptions
@@ -59,6 +61,8 @@ def open_feed(source: Source, options: TrainOptions, overrides: Mapping[str, Any
 def _text(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
     files, val_files = (None if path is None else find_files(path) for path in (options.data, options.val_data))
     tokenizer, notes = _tokenizer(source, inputs, options, needed=not (files and holds_tokens(files))), []
+    if tokenizer and options.chat_template:
+        tokenizer = tokenizer.with_chat_template("".join(read_text(Path(options.chat_template).expanduser())))
     if tokenizer is None and val_files and not holds_tokens(val_files):
         raise ZooError(f"--data holds tokens and {options.val_data} holds text. Name the tokenizer in --tokenizer.")
     if tokenizer and tokenizer.vocab_size > inputs.outputs:
@@ -70,9 +74,13 @@ def _text(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapp
         source = source.override({"vocab_size": tokenizer.vocab_size})
         inputs = source.inputs(options.seq_len)
         notes.append(f"vocab_size is raised to {tokenizer.vocab_size:,} for the tokenizer {tokenizer.name}")
-    corpus = Corpus.open(files, tokenizer) if files else _reference_text(tokenizer or Tokenizer())
-    held_out = Corpus.open(val_files, tokenizer) if val_files else None
-    notes.insert(0, f"{corpus.name}, {len(corpus):,} tokens" + (f" ({tokenizer.name})" if tokenizer else ""))
+    corpus = open_text(files, tokenizer) if files else _reference_text(tokenizer or Tokenizer())
+    held_out = open_text(val_files, tokenizer) if val_files else None
+    for data in filter(None, (held_out, corpus)):
+        about = (
+            data.describe(inputs.seq_len or 0) if isinstance(data, Examples) else f"{data.name}, {len(data):,} tokens"
+        )
+        notes.insert(0, about + (f" ({tokenizer.name})" if tokenizer else ""))
     return Feed(source, inputs, text, corpus, held_out, {"seq_len": inputs.seq_len}, notes)
 
 
@@ -81,7 +89,7 @@ def _tokenizer(source: Source, inputs: Inputs, options: TrainOptions, needed: bo
     saved = source.checkpoint.tokenizer() if source.checkpoint else None
     if options.tokenizer is not None:
         asked = Tokenizer.load(options.tokenizer)
-        if saved and saved.digest != asked.digest:
+        if saved and saved.digest != dataclasses.replace(asked, eot=saved.eot).digest:
             raise ZooError(
                 f"The checkpoint was trained with the tokenizer {saved.name}, not {asked.name}. Leave it out."
             )

@@ -1,6 +1,7 @@
 """`zoo.train`: a whole run, from options to a run folder."""
 
 import contextlib
+import functools
 import math
 import signal
 from collections.abc import Iterator, Mapping
@@ -53,14 +54,20 @@ def train(
 def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
     model, options, folder = setup.model, setup.options, setup.folder
     tx = optimizer(model, "adamw", setup.schedule(), weight_decay=options.weight_decay, clip=options.clip)
-    trainer = Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
-    for label, text in summary(setup, model, trainer.opt_state):
+    make = functools.partial(
+        Trainer, model, tx, microbatches=options.microbatches, loss=setup.source.loss, freeze=options.freeze
+    )
+    trainer = make()
+    for label, text in summary(setup, trainer):
         display.say(label, text)
     if not resume:
         if folder.stored:
             display.say("restarted", "this run has no checkpoint, so it and its metrics start again")
         setup.source.fill(model, options.seed)
-        return Trainer(model, tx, microbatches=options.microbatches, loss=setup.source.loss)
+        trainer = make()
+        if setup.source.checkpoint:
+            display.say("at first", f"val_loss {trainer.evaluate(setup.validation)['loss']:.4f}")
+        return trainer
     initialize(model, setup.source.factory(options.seed), RANDOM)
     trainer.steps, trainer.opt_state = trainer._saves.restore(
         folder.path, trainer.opt_state, setup.batches, display.warn

@@ -51,7 +51,13 @@ class Program:
     """A model's structure, a loss and an optimizer, as functions of arrays. It holds no array itself."""
 
     def __init__(
-        self, model: nnx.Module, tx: optax.GradientTransformation, loss: Loss, microbatches: int, trains: bool
+        self,
+        model: nnx.Module,
+        tx: optax.GradientTransformation,
+        loss: Loss,
+        microbatches: int,
+        trains: bool,
+        frozen: set[str],
     ) -> None:
         self.tx = optax.with_extra_args_support(tx)  # some, like reduce_on_plateau, want the loss
         self.loss, self.microbatches, self.layout = loss, microbatches, layout_of(model)
@@ -63,7 +69,11 @@ class Program:
         view.eval()
         self.evaluation = nnx.graphdef(view)
         self.variables = jax.tree.map(lambda _: 0, nnx.state(view))
-        self.params = nnx.as_pure(nnx.filter_state(self.variables, nnx.Param))
+
+        def trained(keys: tuple[Any, ...], _: Any) -> bool:
+            return "/".join(map(str, keys)) not in frozen
+
+        self.params = nnx.as_pure(nnx.filter_state(self.variables, nnx.All(nnx.Param, trained)))
         # The zoo's layers gather their own weights. Stock layers are handed theirs in the compute layout, so that the
         # compiler moves weights rather than activations; not so a whole stack, which must never be gathered at once.
         self.stock = {
@@ -76,9 +86,9 @@ class Program:
         return self.tx.init(self._for_optax(params))
 
     def step(
-        self, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
+        self, frozen: Arrays, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
     ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
-        forward = functools.partial(self._forward, self.training)
+        forward = functools.partial(self._forward, self.training, frozen)
         grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, params, state, batch)
         grads, shards = jax.tree.map(sums.mean, grads), self._for_optax(params)
         loss, norm = sums.mean(sums.loss), optax.tree.norm(grads)
@@ -93,8 +103,8 @@ class Program:
         metrics = {**sums.report(), "grad_norm": norm, "skipped": (~finite).astype(jnp.int32)}
         return updated, state, if_finite(new_opt_state, opt_state), metrics
 
-    def measure(self, params: Arrays, state: Arrays, batch: Batch) -> Sums:
-        forward = functools.partial(self._forward, self.evaluation)
+    def measure(self, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> Sums:
+        forward = functools.partial(self._forward, self.evaluation, frozen)
         return measure(forward, self.layout, self.microbatches, params, state, batch)
 
     def _reduces_once(self, model: nnx.Module) -> bool:
@@ -109,7 +119,10 @@ class Program:
         unknown = variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
         return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe and not unknown
 
-    def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
+    def _forward(
+        self, graph: nnx.GraphDef, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch
+    ) -> tuple[Sums, Arrays]:
+        params = {**frozen, **params}
         stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self.stock.items()}
         arrays = {**params, **stock, **state}
         model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.variables))

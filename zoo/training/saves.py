@@ -18,6 +18,7 @@ from zoo.checkpoints.writer import Writer
 from zoo.cluster.lockstep import on_first, spans_hosts, together
 from zoo.errors import DamagedError, ZooError
 from zoo.files import PathLike
+from zoo.models.adapters import LoRA, lora_of
 from zoo.sharding.variables import assign, is_key, path_of, values
 
 
@@ -100,13 +101,15 @@ class Saves:
         if "step" not in saved.meta:
             raise ZooError(f"{saved.path} holds weights only, so there is nothing to resume. Open it with zoo.load.")
         saved.check_weights(model)
+        if (was := saved.meta["lora"]) and LoRA.of(**was) != lora_of(model):
+            raise ZooError(f"{saved.path} has adapters with {was}. Give zoo.lora the same.")
         for group, arrays in like.items():
             saved.check(group, {name: x.shape for name, x in arrays.items()})
         if batches is not None and saved.meta["data"] is None:
             raise ZooError(f"{saved.path} was saved without its batches, so it has no position to give them.")
         with together(self._shared):
             saved.tokenizer()  # if it is damaged, so is the checkpoint
-        read = {group: saved.read(group, x) for group, x in {"weights": values(model, WEIGHTS), **like}.items()}
+        read = {group: saved.read(group, x, model) for group, x in {"weights": values(model, WEIGHTS), **like}.items()}
         with together(self._shared):
             if batches is not None:
                 resumable(batches).set_state(saved.meta["data"])

@@ -14,14 +14,16 @@ from zoo.checkpoints.folders import absolute
 from zoo.cluster.lockstep import exchange, together
 from zoo.data.batches import Batches
 from zoo.errors import ZooError
+from zoo.models.provenance import provenance_of
 from zoo.options import TrainOptions
-from zoo.sharding.variables import layout_of
+from zoo.sharding.variables import layout_of, matching
 from zoo.sources import Source, SourceLike
 from zoo.training.feeds import open_feed
 from zoo.training.folder import RunFolder, differences
 from zoo.training.sinks import check_installed
 
-FINE_TUNING_RATE = 0.1  # of the recipe's
+FINE_TUNING_RATE, FINE_TUNING_BATCH = 0.1, 0.25  # of the recipe's
+FINE_TUNING_EPOCHS, FINE_TUNING_LEAST_STEPS, FINE_TUNING_LENGTH = 3, 20, 1024
 FINAL_RATE = 0.1  # of the peak
 
 
@@ -53,8 +55,10 @@ def prepare_on_every_host(name: SourceLike, options: TrainOptions, overrides: Ma
     """Hosts with different options or data would hang, or train on a mixture without a word."""
     with together():
         setup = prepare(name, options, overrides)
-    shared = {key: value for key, value in setup.record["options"].items() if key not in ("data", "val_data")}
-    weights = setup.source.checkpoint and str(setup.source.checkpoint.path)
+    shared = {
+        key: value for key, value in setup.record["options"].items() if key not in ("data", "val_data", "chat_template")
+    }
+    weights = provenance_of(setup.model).address
     facts = {**setup.record["identity"], **shared, "validation": setup.validation.get_state(), "weights": weights}
     first, *others = exchange(json.loads(json.dumps(facts, default=str)))
     for index, other in enumerate(others, 1):
@@ -65,9 +69,13 @@ def prepare_on_every_host(name: SourceLike, options: TrainOptions, overrides: Ma
 
 def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any]) -> Setup:
     check_installed(options)
-    source = Source.find(name, overrides, options.checkpoint)
+    source = Source.find(name, overrides, options.checkpoint, options.pretrained).adapted(
+        options.lora, options.lora_alpha
+    )
+    if source.checkpoint:
+        source, options = _for_fine_tuning(source, options)
     folder = RunFolder(options.out or _default_out(source))
-    if source.checkpoint and source.checkpoint.path.is_relative_to(folder.path):
+    if source.checkpoint and absolute(source.checkpoint.path).is_relative_to(folder.path):
         raise ZooError(f"{folder.name} is both SOURCE and --out. Change --out, or repeat the first command.")
 
     def plan(source: Source) -> tuple[Any, int]:
@@ -77,6 +85,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         usual = folder.stored and folder.stored["options"]["batch_size"]
         batch_size = options.batch_size or usual or source.recipe.batch_for(layout.replicas * options.microbatches)
         layout.check_batch(batch_size, options.microbatches)
+        matching(options.freeze, layout.params, "parameter")
         return model, batch_size
 
     model, batch_size = plan(source)  # before the data, which may take long to tokenize
@@ -87,18 +96,22 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
     layout, recipe = layout_of(model), source.recipe
     batches, validation = feed.batches(layout, batch_size, options.seed)
 
-    steps, asked_warmup = options.steps or recipe.steps, options.warmup
+    epochs = max(FINE_TUNING_LEAST_STEPS, -(-FINE_TUNING_EPOCHS * batches.records // batch_size))
+    steps, asked_warmup = (
+        options.steps or min(recipe.steps, epochs if source.checkpoint else recipe.steps),
+        options.warmup,
+    )
     options = dataclasses.replace(
         options,
         batch_size=batch_size,
         seq_len=feed.inputs.seq_len,
         steps=steps,
         warmup=min(steps // 20, 2000) if options.warmup is None else options.warmup,
-        lr=recipe.lr * (FINE_TUNING_RATE if source.checkpoint else 1) if options.lr is None else options.lr,
+        lr=recipe.lr if options.lr is None else options.lr,
         dtype=layout.dtype.name,
         preset=layout.preset,
         tokenizer=batches.tokenizer.name if batches.tokenizer else None,
-        checkpoint=options.checkpoint and str(absolute(options.checkpoint)),
+        checkpoint=options.checkpoint and _address(options.checkpoint),
         out=str(folder.path),
         data=_anchored(options.data),
         val_data=_anchored(options.val_data),
@@ -109,11 +122,25 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         "warmup": asked_warmup,  # the default follows --steps, which may grow
         **{f"model.{key}": value for key, value in config.items() if key not in source.config.tuning},
         **{key: value for key, value in batches.get_state().items() if key != "step"},
-        **{key: getattr(options, key) for key in ("checkpoint", "lr", "weight_decay", "clip")},
+        **{key: getattr(options, key) for key in ("checkpoint", "pretrained", "freeze", "lr", "weight_decay", "clip")},
+        "lora": source.lora and dataclasses.asdict(source.lora),
     }
     folder.check_same_run(identity)
     record = {"source": source.name, "model": config, "options": dataclasses.asdict(options), "identity": identity}
     return Setup(source, model, options, batches, validation, folder, record, feed.notes)
+
+
+def _for_fine_tuning(source: Source, options: TrainOptions) -> tuple[Source, TrainOptions]:
+    recipe = source.recipe
+    lr, batch_size = recipe.lr * (1 if source.lora else FINE_TUNING_RATE), int(recipe.batch_size * FINE_TUNING_BATCH)
+    recipe = dataclasses.replace(recipe, lr=lr, batch_size=max(batch_size, min(recipe.batch_size, 8)))
+    if options.seq_len is None and getattr(source.config, "seq_len", 0) > FINE_TUNING_LENGTH:
+        options = dataclasses.replace(options, seq_len=FINE_TUNING_LENGTH)
+    return dataclasses.replace(source, recipe=recipe), options
+
+
+def _address(checkpoint: Any) -> str:
+    return checkpoint if str(checkpoint).startswith("hf:") else str(absolute(checkpoint))
 
 
 def _anchored(paths: Any) -> Any:

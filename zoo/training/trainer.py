@@ -14,7 +14,7 @@ from zoo.cluster.lockstep import in_step
 from zoo.data.batch import Batch, as_arrays, check_ranges, count_rows
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
-from zoo.sharding.variables import layout_of, variables
+from zoo.sharding.variables import layout_of, matching, variables
 from zoo.training.gradients import Arrays, Sums
 from zoo.training.optimizers import state_shardings
 from zoo.training.program import Loss, Program, default_loss
@@ -26,6 +26,7 @@ class Trainer:
 
     `loss(model, batch)` returns `(sum, weight, metrics)`; the sum and each metric are divided by the step's total
     weight. With `donate`, a step deletes the arrays that held the old weights, also in an `nnx.clone` of the model.
+    Parameters whose path matches a pattern in `freeze` get no gradient and no optimizer state.
     """
 
     _trains = True  # whether `step` sees the model in training mode
@@ -38,6 +39,7 @@ class Trainer:
         microbatches: int = 1,
         loss: Loss | None = None,
         donate: bool = True,
+        freeze: str | Iterable[str] = (),
     ) -> None:
         check_int("microbatches", microbatches)
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
@@ -47,11 +49,17 @@ class Trainer:
         self._layout = layout = layout_of(model)
         self._microbatches = microbatches
         self._reads_targets = loss is None  # a user's loss may give them any meaning
-        self._params, self._state = variables(model, nnx.Param), variables(model, nnx.Not(nnx.Param))
+        params = variables(model, nnx.Param)
+        asked = matching([freeze] if isinstance(freeze, str) else freeze or (), params, "parameter")
+        self._frozen = {path: x for path, x in params.items() if path in asked or x.get_metadata("frozen", False)}
+        self._params = {path: x for path, x in params.items() if path not in self._frozen}
+        self._state = variables(model, nnx.Not(nnx.Param))
+        if not self._params:
+            raise ZooError("Every parameter is frozen, so there is nothing to train.")
         self._saves = Saves(model)
 
-        program = Program(model, tx, loss or default_loss, microbatches, self._trains)
-        params, _ = self._arrays()
+        program = Program(model, tx, loss or default_loss, microbatches, self._trains, set(self._frozen))
+        _, params, _ = self._arrays()
         abstract = jax.eval_shape(program.init, params)
         opt_shardings = state_shardings(layout, abstract)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in params.values()):  # a model to compile for, not to run
@@ -62,7 +70,7 @@ class Trainer:
         self._step = jax.jit(
             program.step,
             out_shardings=(storage, layout.sharding(), opt_shardings, layout.sharding()),
-            donate_argnums=(0, 1, 2) if donate else (),
+            donate_argnums=(1, 2, 3) if donate else (),
         )
         self._measure = jax.jit(program.measure, out_shardings=layout.sharding())
 
@@ -137,9 +145,10 @@ class Trainer:
         self.steps, self.opt_state = self._saves.restore(path, self.opt_state, batches)
         return self.steps
 
-    def _arrays(self) -> tuple[Arrays, Arrays]:
-        params, state = ({path: v.get_raw_value() for path, v in held.items()} for held in (self._params, self._state))
-        return params, state
+    def _arrays(self) -> list[Arrays]:
+        return [
+            {path: x.get_raw_value() for path, x in held.items()} for held in (self._frozen, self._params, self._state)
+        ]
 
     def _place(self, batch: Batch, microbatches: int | None) -> Batch:
         """The batch on the devices. For evaluation (no `microbatches`), rows that do not divide are not split."""

@@ -1,0 +1,144 @@
+"""Prompts with answers: tokenized, packed into rows, and trained on the answers alone."""
+
+import bisect
+import collections
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo.data.batch import Batch
+from zoo.data.chat import turns
+from zoo.data.records import read_records
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError
+
+AT_ONCE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Example i is `tokens[bounds[i] : bounds[i + 1]]`. `answers` marks the tokens that count as targets."""
+
+    name: str
+    tokens: np.ndarray
+    answers: np.ndarray
+    bounds: np.ndarray
+    tokenizer: Tokenizer
+
+    @classmethod
+    def read(cls, name: str, files: Iterable[Path], tokenizer: Tokenizer) -> "Examples":
+        records = (record for file in files for record in read_records(file))
+        tokens, answers = [], []
+        while some := [_pieces(where, record, tokenizer) for where, record in itertools.islice(records, AT_ONCE)]:
+            texts = [text for pieces, _ in some for text in itertools.accumulate(pieces)]
+            encoded = iter(tokenizer.encode_batch(texts))
+            for pieces, framed in some:
+                ids, marks = _join(tokenizer, pieces, [next(encoded) for _ in pieces], framed)
+                tokens.append(ids)
+                answers.append(marks)
+        bounds = np.cumsum([0, *map(len, tokens)])
+        return cls(name, np.concatenate(tokens), np.concatenate(answers), bounds, tokenizer)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def slice(self, start: int, stop: int) -> "Examples":
+        return dataclasses.replace(self, bounds=self.bounds[start : stop + 1])
+
+    def fingerprint(self) -> str:
+        digest, span = hashlib.sha256(np.diff(self.bounds).astype("<i8").data), slice(self.bounds[0], self.bounds[-1])
+        digest.update(self.tokens[span].astype("<i4", copy=False).data)
+        digest.update(self.answers[span].data)
+        return f"{len(self)} examples, {digest.hexdigest()[:16]}"
+
+    def lengths(self, seq_len: int) -> np.ndarray:
+        """The positions that each takes in a row: one less than its tokens, or 0 if no answer is left after the cut."""
+        lengths = np.minimum(np.diff(self.bounds) - 1, seq_len)
+        counted = np.append(np.flatnonzero(self.answers), len(self.answers))
+        starts = self.bounds[:-1]
+        return np.where(counted[np.searchsorted(counted, starts + 1)] <= starts + lengths, lengths, 0)
+
+    def describe(self, seq_len: int) -> str:
+        cut, lost = (np.diff(self.bounds) - 1 > seq_len).sum(), (self.lengths(seq_len) == 0).sum()
+        left_out = f", and {lost:,} left out with no answer in that length" if lost else ""
+        return f"{self.name}, {len(self):,} examples, packed; {cut:,} cut to {seq_len} tokens{left_out}"
+
+    def pack(self, seq_len: int) -> list[list[int]]:
+        """The examples of each row. Longest first, each goes to the row that it leaves the least room in."""
+        lengths, rooms = self.lengths(seq_len), [seq_len]
+        rows: list[list[int]] = []
+        with_room: dict[int, list[list[int]]] = collections.defaultdict(list)
+        for example in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)].tolist():
+            room = rooms[place := bisect.bisect_left(rooms, lengths[example])]
+            if room == seq_len:
+                rows.append(row := [])
+            else:
+                row = with_room[room].pop()
+                if not with_room[room]:
+                    del rooms[place]
+            row.append(example)
+            if not with_room[room := room - int(lengths[example])]:
+                bisect.insort(rooms, room)
+            with_room[room].append(row)
+        return rows
+
+    def collate(self, rows: list[list[int]], seq_len: int, chosen: np.ndarray, places: list[int]) -> Batch:
+        """Padding is segment 0, with no weight."""
+        inputs, targets, segments = np.zeros((3, len(chosen), seq_len), np.int32)
+        weights = np.zeros(inputs.shape, np.float32)
+        for row, number in enumerate(chosen.tolist()):
+            at = 0
+            for segment, example in enumerate(rows[number] if number >= 0 else (), 1):
+                start = self.bounds[example]
+                stop = min(self.bounds[example + 1], start + seq_len + 1)
+                span = row, slice(at, at := at + stop - start - 1)
+                inputs[span], targets[span] = self.tokens[start : stop - 1], self.tokens[start + 1 : stop]
+                weights[span], segments[span] = self.answers[start + 1 : stop], segment
+        return {"inputs": inputs, "targets": targets, "weights": weights, "segments": segments}
+
+
+def is_example(record: Any) -> bool:
+    return isinstance(record, Mapping) and bool({"messages", "prompt", "completion"} & {str(k).lower() for k in record})
+
+
+def _pieces(where: str, record: Any, tokenizer: Tokenizer) -> tuple[list[str], bool]:
+    """Prompts and answers in turn, and whether a template has added the special tokens already."""
+    fields = {str(key).lower(): value for key, value in record.items()} if isinstance(record, Mapping) else {}
+    messages, prompt, completion = (fields.get(name) for name in ("messages", "prompt", "completion"))
+    if messages is None:
+        if not (isinstance(prompt, str) and isinstance(completion, str)):
+            raise ZooError(f"{where} needs `prompt` and `completion` as texts, or `messages`; it has {list(fields)}.")
+        return [prompt, completion], False
+    if not isinstance(messages, list) or not all(isinstance(m, dict) and _is_message(m) for m in messages):
+        raise ZooError(f"{where}: `messages` must be a list of objects, each with a `role` and a text as `content`.")
+    try:
+        pieces = turns(tokenizer, messages, fields.get("tools"))
+    except ZooError as error:
+        raise ZooError(f"{where}: {error}") from None
+    if not pieces:
+        raise ZooError(f"{where} has no answer: no message after the first has the role `assistant`.")
+    return pieces, True
+
+
+def _is_message(message: Mapping[str, Any]) -> bool:
+    return isinstance(message.get("role"), str) and (isinstance(message.get("content"), str) or "tool_calls" in message)
+
+
+def _join(tokenizer: Tokenizer, pieces: list[str], so_far: list[np.ndarray], framed: bool) -> tuple[np.ndarray, ...]:
+    """`so_far` has the ids of the text up to each piece's end.
+
+    Where a token would span two pieces they are encoded apart, since a prompt reaches the model without its answer.
+    """
+    parts = so_far[:1]
+    for piece, (before, after) in zip(pieces[1:], itertools.pairwise(so_far), strict=True):
+        parts.append(after[len(before) :] if np.array_equal(after[: len(before)], before) else tokenizer.encode(piece))
+    if not framed:
+        parts = [np.append(np.array(tokenizer.prefix, np.int32), parts[0]), np.append(parts[1], tokenizer.eot)]
+    parts[0] = parts[0] if len(parts[0]) else np.array([tokenizer.eot])
+    marks = np.repeat(np.arange(len(parts)) % 2 == 1, list(map(len, parts)))
+    return np.concatenate(parts).astype(np.int32), marks

@@ -1,0 +1,227 @@
+"""Import, export, gradients and decoding against transformers and timm."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+from helpers import assert_same_gradients, gradients, image_batch, make_batch, perturb, tiny
+from safetensors.numpy import load_file
+
+import zoo
+from zoo.data import Tokenizer
+from zoo.data.chat import render
+from zoo.sharding.variables import assign, values
+
+pytestmark = pytest.mark.slow
+
+SHAPE = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "eos_token_id": 0}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64, "bos_token_id": 0}
+# Of its four waves, the scaling keeps one, blends one and slows two.
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+SMALL = {
+    "gpt2": ("gpt2", {"vocab_size": 200, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 4}),
+    "llama": ("llama", {**SHAPE, "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3}}),
+    "tied llama": ("llama", {**SHAPE, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "mixtral": ("mixtral", SHAPE),
+}
+MIXER = {"img_size": 16, "patch_size": 4, "num_blocks": 2, "embed_dim": 32, "num_classes": 10}
+
+
+def randomised(model):
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for x in model.parameters():
+            x.normal_(0, 0.2)
+    return model.eval()
+
+
+def their_model(folder, **options):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **options
+    )
+    assert not any(report[key] for key in ("missing_keys", "mismatched_keys")), report
+    return model
+
+
+def their_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(ids).long()).logits.numpy()
+
+
+def compare(model, theirs, batch, forward, reopen, folder):
+    """Our gradients reach their names by being exported as if they were weights."""
+    import torch
+
+    logits = forward(theirs)
+    losses = torch.nn.functional.cross_entropy(
+        logits.movedim(-1, 1), torch.tensor(batch["targets"]).long(), reduction="none"
+    )
+    loss = (losses * torch.tensor(batch["weights"])).sum() / batch["weights"].sum()
+    loss.backward()
+    np.testing.assert_allclose(model(batch["inputs"]), logits.detach(), atol=1e-5)
+    our_loss, grads = gradients(model, batch)
+    assign(model, {path: jax.device_put(grads[path], x.sharding) for path, x in values(model).items()})
+    zoo.export(model, folder)
+    got = {name: x.detach().numpy() for name, x in reopen(folder).named_parameters()}
+    assert_same_gradients((our_loss, got), (loss.item(), {n: x.grad.numpy() for n, x in theirs.named_parameters()}))
+
+
+@pytest.mark.parametrize(("name", "original"), [*((name, True) for name in SMALL), ("mixtral", False)])
+def test_a_decoders_logits_loss_and_gradients_are_transformers(name, original, tmp_path):
+    import torch
+    import transformers
+
+    kind, shape = SMALL[name]
+    theirs = randomised(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape)))
+    theirs.save_pretrained(tmp_path / "in", max_shard_size="30KB", save_original_format=original)
+    assert len(list(tmp_path.glob("in/*.safetensors"))) > 1
+    model, batch = zoo.load(tmp_path / "in", "ep=2,tp=4", balance_coef=0), make_batch()
+    ids = torch.tensor(batch["inputs"]).long()
+    compare(model, theirs, batch, lambda model: model(ids).logits, their_model, tmp_path / "out")
+
+
+def test_a_mixers_logits_loss_and_gradients_are_timms(tmp_path):
+    import safetensors.torch
+    import timm
+    import torch
+
+    def reopen(folder):
+        model = timm.models.MlpMixer(**json.loads((folder / "config.json").read_text())["model_args"])
+        model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+        return model
+
+    theirs, batch = randomised(timm.models.MlpMixer(**MIXER)), image_batch()
+    safetensors.torch.save_file(theirs.state_dict(), tmp_path / "mixer.safetensors")
+    pixels = torch.tensor(batch["inputs"] / np.float32(127.5) - 1).permute(0, 3, 1, 2)
+    compare(
+        zoo.load(tmp_path / "mixer.safetensors", "hybrid"), theirs, batch, lambda m: m(pixels), reopen, tmp_path / "out"
+    )
+
+
+def test_googles_npz_is_read_as_timm_reads_it(tmp_path):
+    import timm
+    import torch
+
+    shapes = {"stem": (4, 4, 3, 32), "head": (32, 10)}
+    norms = ["pre_head_layer_norm", *(f"MixerBlock_{i}/LayerNorm_{j}" for i in range(2) for j in range(2))]
+    for block in ("MixerBlock_0", "MixerBlock_1"):
+        for kind, outer, inner in (("token", 16, 16), ("channel", 32, 128)):
+            shapes |= {
+                f"{block}/{kind}_mixing/Dense_0": (outer, inner),
+                f"{block}/{kind}_mixing/Dense_1": (inner, outer),
+            }
+    shapes = {f"{n}/kernel": s for n, s in shapes.items()} | {f"{n}/bias": s[-1:] for n, s in shapes.items()}
+    shapes |= {f"{name}/{part}": (32,) for name in norms for part in ("scale", "bias")}
+    rng = np.random.default_rng(0)
+    np.savez(tmp_path / "mixer.npz", **{name: rng.normal(0, 0.2, s).astype(np.float32) for name, s in shapes.items()})
+    theirs, pixels = timm.models.MlpMixer(**MIXER).eval(), rng.normal(size=(2, 16, 16, 3)).astype(np.float32)
+    with np.load(tmp_path / "mixer.npz") as arrays, torch.no_grad():
+        for name, x in theirs.named_parameters():
+            for old, new in {
+                "stem.proj": "stem", "blocks.": "MixerBlock_", "norm1": "LayerNorm_0", "norm2": "LayerNorm_1",
+                "mlp_tokens": "token_mixing", "mlp_channels": "channel_mixing", "fc1": "Dense_0", "fc2": "Dense_1",
+                "norm.": "pre_head_layer_norm.", "weight": "scale" if x.ndim == 1 else "kernel", ".": "/",
+            }.items():  # fmt: skip
+                name = name.replace(old, new)
+            x.copy_(torch.tensor(arrays[name].transpose(3, 2, 0, 1) if x.ndim == 4 else arrays[name].T))
+        expected = theirs(torch.tensor(pixels).permute(0, 3, 1, 2))
+    np.testing.assert_allclose(zoo.load(tmp_path / "mixer.npz", "fsdp")(pixels), expected, atol=1e-5)
+
+
+def test_timm_opens_the_export_of_a_standard_mixer_by_itself(tmp_path):
+    import timm
+    import torch
+
+    model, pixels = (
+        perturb(zoo.load("mixer-s16", "fsdp", image_size=32, classes=7), 0.02),
+        np.ones((1, 32, 32, 3), "f4"),
+    )
+    zoo.export(model, tmp_path)
+    theirs = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    np.testing.assert_allclose(model(pixels), theirs(torch.ones(1, 3, 32, 32)).detach(), atol=1e-4)
+    np.testing.assert_allclose(zoo.load(tmp_path)(pixels), model(pixels), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt-nano", "llama-nano", "moe-nano"])
+@pytest.mark.parametrize("rank", [None, 4])
+def test_a_fine_tuned_export_gives_our_logits_in_transformers(name, rank, tmp_path):
+    zoo.export(tiny(name=name), tmp_path / "base", dtype="bfloat16")
+    model, batch = zoo.load(tmp_path / "base", "hybrid"), make_batch()
+    before = model(batch["inputs"])
+    trainer = zoo.Trainer(zoo.lora(model, rank) if rank else model, optax.adam(0.05))
+    trainer.step(batch)
+    zoo.export(model, tmp_path / "tuned")
+    assert np.abs(model(batch["inputs"]) - before).max() > 0.01
+    np.testing.assert_allclose(
+        model(batch["inputs"]), their_logits(their_model(tmp_path / "tuned"), batch["inputs"]), atol=1e-4
+    )
+
+
+def test_transformers_reads_the_byte_tokenizer(tmp_path):
+    import transformers
+
+    zoo.export(tiny(name="llama-nano", vocab_size=256), tmp_path, tokenizer="bytes")
+    theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path), " A ÿ\n\témeu . 🦊"
+    assert (theirs(text).input_ids, theirs.eos_token_id) == (list(text.encode()), 255)
+    assert theirs.decode(list(text.encode())) == text
+
+
+def test_a_chat_template_renders_as_in_transformers():
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    messages = [{"role": role, "content": f"I am the {role}."} for role in ("user", "assistant", "user")]
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    expected = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert render(Tokenizer.load(name), messages, add_generation_prompt=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"), [("openai-community/gpt2", 4), ("distilbert/distilgpt2", 2), ("HuggingFaceTB/SmolLM2-135M", 3)]
+)
+def test_a_real_model_matches_transformers_and_exports_bit_for_bit(name, tp, tmp_path):
+    import huggingface_hub
+    import torch
+    import transformers
+
+    prompt, theirs = "The heron stood in the shallows and", their_model(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer([prompt]).input_ids
+    greedy = theirs.generate(torch.tensor(ids), max_new_tokens=32, do_sample=False)[0, len(ids[0]) :].tolist()
+    expected = their_logits(theirs, ids)
+    for preset, devices in (("ddp", 1), ("fsdp", 2), (f"tp={tp}", tp)):
+        model = zoo.load(f"hf:{name}", preset, devices=jax.devices()[:devices])
+        np.testing.assert_allclose(model(ids), expected, atol=1e-3, rtol=0)
+        if preset != "fsdp":
+            assert zoo.generate(model, ids[0], max_new_tokens=32) == greedy
+    assert zoo.generate(model, prompt, max_new_tokens=32) == tokenizer.decode(greedy)
+    zoo.export(model, tmp_path)
+    source, exported = (
+        load_file(huggingface_hub.hf_hub_download(name, "model.safetensors")),
+        load_file(tmp_path / "model.safetensors"),
+    )
+    assert {key for key in source if not key.endswith(".attn.bias")} == set(exported)
+    for key, x in exported.items():
+        assert (x.dtype, x.shape, x.tobytes() == source[key].tobytes()) == (
+            source[key].dtype,
+            source[key].shape,
+            True,
+        ), key
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)([prompt]).input_ids == ids
+    np.testing.assert_allclose(their_logits(their_model(tmp_path), ids), expected, atol=1e-5)
+    (tmp_path / "model.safetensors").unlink()
+
+
+def test_a_name_with_pretrained_is_its_original():
+    model = zoo.load("gpt-small", "fsdp", pretrained=True, devices=jax.devices()[:1])
+    assert model.provenance.address.startswith("hf:openai-community/gpt2@")
+    assert model.tokenizer.encode("Hello").tolist() == [15496]

@@ -1,0 +1,54 @@
+"""A LoRA checkpoint leaves out the frozen weights, and names the base that has them."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from zoo.checkpoints import folders
+from zoo.checkpoints.checksums import checksums
+from zoo.cluster.lockstep import spans_hosts, together
+from zoo.errors import ZooError
+from zoo.models.provenance import provenance_of
+from zoo.sharding.variables import values, variables
+
+Reader = Callable[[Mapping[str, Any]], dict[str, jax.Array]]
+
+
+def open_base(address: str, model: nnx.Module) -> Reader:
+    from zoo.checkpoints.reader import Checkpoint  # both of these import this module
+    from zoo.hub.importing import Pretrained
+
+    with together(spans_hosts(values(model, nnx.Param))):
+        base = Pretrained.open(address) if Pretrained.is_at(address) else Checkpoint.open(address)
+        base.check_weights(model, tuple(path for path in values(model, nnx.Param) if path not in _frozen(model)))
+    return lambda like: base.read_weights(model, like)
+
+
+class Base:
+    """Which frozen weights a save may leave out: those that were seen, once, to come back from the base as they are."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, dict[str, int]] = {}  # by address and path
+
+    def holds(self, model: nnx.Module, found: Mapping[str, int]) -> dict[str, Any] | None:
+        address, frozen = provenance_of(model).address, _frozen(model)
+        if not address or not frozen:
+            return None
+        if address not in self._checksums:
+            known = self._checksums.setdefault(address, {})
+            with contextlib.suppress(ZooError):  # the base is gone, so the save holds everything
+                read = open_base(address, model)
+                for path, x in frozen.items():
+                    known |= checksums(read({path: x}))[0]
+                folders.pin(address)
+        paths = [path for path in frozen if self._checksums[address].get(path) == found[path]]
+        return {"address": address, "paths": paths} if paths else None
+
+
+def _frozen(model: nnx.Module) -> dict[str, Any]:
+    return {
+        path: x.get_raw_value() for path, x in variables(model, nnx.Param).items() if x.get_metadata("frozen", False)
+    }

@@ -1,0 +1,112 @@
+"""`zoo.generate`: from prompts to their continuations."""
+
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zoo.data.batch import check_length, check_tokens
+from zoo.data.chat import render
+from zoo.data.tokenizer import Tokenizer
+from zoo.decoding.loop import Decoding
+from zoo.decoding.sampling import Sampler
+from zoo.errors import ZooError, check_int, check_seed
+from zoo.files import PathLike
+from zoo.loading import load
+from zoo.models.decoder import Decoder
+
+
+def generate(
+    model: Any,
+    prompts: Any = "",
+    *,
+    max_new_tokens: int = 100,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    stop: Sequence[int] | None = None,
+    chat: bool = False,
+    tokenizer: PathLike | Tokenizer | None = None,
+    stream: Callable[[int, Any], None] | None = None,
+) -> Any:
+    """What follows each prompt: text for text, and a list of ids for ids. One prompt gives one result, a list a list.
+
+    `model` is a decoder, or a source for `zoo.load`. It is greedy unless `temperature`, `top_k` or `top_p` is given. A
+    row ends before any id in `stop`, by default the model's end-of-text. With `chat`, a text is a user's message.
+    `stream(row, piece)` is called as the results grow.
+    """
+    sampler, seed = Sampler.of(temperature, top_k, top_p), check_seed(seed)
+    check_int("max_new_tokens", max_new_tokens, least=0)
+    model = load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(model, Decoder):
+        raise ZooError(f"Generation needs one of the zoo's decoders, not a {type(model).__name__}.")
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if not isinstance(prompts, str) and not (isinstance(prompts, Sequence) and prompts):
+        raise ZooError(f"Give a text, a list of token ids, or a list of either; found {prompts!r:.80}.")
+    single = isinstance(prompts, str) or isinstance(prompts[0], numbers.Integral)
+    prompts = [prompts] if single else list(prompts)
+    texts = any(isinstance(prompt, str) for prompt in prompts)
+    tokenizer = model.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
+    if texts and tokenizer is None and model.config.vocab_size != (tokenizer := Tokenizer()).vocab_size:
+        raise ZooError("This model has no tokenizer. Name one with tokenizer= or --tokenizer, or give token ids.")
+    rows = [_ids(model, prompt, tokenizer, chat) for prompt in prompts]
+    stops = _stops(model, tokenizer) if stop is None else [check_int("A stop token", x, least=0) for x in stop]
+    known = min(model.config.vocab_size, tokenizer.vocab_size) if texts and tokenizer else model.config.vocab_size
+    outputs = [
+        _Output(ids, tokenizer if isinstance(prompt, str) else None) for ids, prompt in zip(rows, prompts, strict=True)
+    ]
+    _fill(Decoding(model, sampler, stops, seed, known), outputs, model.config.seq_len, max_new_tokens, stops, stream)
+    return outputs[0].result() if single else [output.result() for output in outputs]
+
+
+class _Output:
+    def __init__(self, prompt: list[int], tokenizer: Tokenizer | None) -> None:
+        self.prompt, self.ended, self._tokenizer, self._sent = prompt, False, tokenizer, 0
+        self.new: list[int] = []
+
+    def result(self) -> Any:
+        if self._tokenizer is None:
+            return list(self.new)
+        # Decoded alone, the first token might lose its leading space.
+        head, whole = (self._tokenizer.decode(self.prompt[-8:] + tail) for tail in ([], self.new))
+        return whole[len(head) :] if whole.startswith(head) else self._tokenizer.decode(self.new)
+
+    def unsent(self) -> Any:
+        ready = self.result()
+        if self._tokenizer and not self.ended:
+            ready = ready.rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of a character may be in the next token
+        piece, self._sent = ready[self._sent :], max(self._sent, len(ready))
+        return piece
+
+
+def _fill(decoding: Decoding, outputs: list[_Output], context: int, most: int, stops: list[int], stream: Any) -> None:
+    """A row that has filled the model's context starts again from the latter half of it."""
+    while most and not all(output.ended for output in outputs):
+        windows = [(o.prompt + o.new)[-(context + 1) // 2 :] if o.new else o.prompt for o in outputs]
+        room = [context + 1 - len(window) for window in windows]
+        budgets = [0 if o.ended else min(most - len(o.new), n) for o, n in zip(outputs, room, strict=True)]
+        for pieces in decoding.run(windows, budgets, [len(o.new) for o in outputs], 1 if stream else None):
+            for row, (output, piece) in enumerate(zip(outputs, pieces, strict=True)):
+                output.new += [token for token in piece if token not in stops]
+                output.ended |= len(output.new) == most or any(token in stops for token in piece)
+                if stream and (unsent := output.unsent()):
+                    stream(row, unsent)
+
+
+def _ids(model: Decoder, prompt: Any, tokenizer: Any, chat: bool) -> list[int]:
+    if isinstance(prompt, str) and chat:
+        prompt = tokenizer.encode(render(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True))
+    elif isinstance(prompt, str):
+        prompt = [*tokenizer.prefix, *tokenizer.encode(prompt)] or [tokenizer.eot]
+    ids = check_tokens("a prompt", [prompt], model.config.vocab_size)[0]
+    check_length(len(ids), model.config.seq_len)
+    return ids.tolist()
+
+
+def _stops(model: Decoder, tokenizer: Tokenizer | None) -> list[int]:
+    original = model.provenance.original
+    named = {**original.get("config", {}), **original.get("generation", {})}.get("eos_token_id")
+    return sorted({*([] if named is None else np.ravel(named).tolist()), *([tokenizer.eot] if tokenizer else [])})

@@ -1,0 +1,1 @@
+"""Models in and out, as transformers, timm and Google store them."""

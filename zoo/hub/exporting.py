@@ -1,0 +1,135 @@
+"""`zoo.export`: a model under any layout, as one folder for transformers or timm."""
+
+import collections
+import contextlib
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from flax import nnx
+
+from zoo.checkpoints.reader import weight_shapes
+from zoo.cluster.lockstep import on_first, together
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError, unknown
+from zoo.files import PathLike
+from zoo.hub import decoders, mixers
+from zoo.hub.names import Link, links
+from zoo.hub.tensors import TYPES, write_files
+from zoo.models.adapters import adapter_of
+from zoo.models.config import MixerConfig
+from zoo.models.registry import is_zoo_model
+from zoo.sharding.variables import layout_of, values
+
+
+def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike | Tokenizer | None = None) -> None:
+    """Write safetensors, a config and the tokenizer to the new folder `path`, with any adapters merged.
+
+    Without a `dtype`, nothing is rounded: weights keep the type that they were imported in if that holds them exactly,
+    and are float32 otherwise.
+    """
+    layout = layout_of(model)
+    if not is_zoo_model(model):
+        raise ZooError(f"A {type(model).__name__} has no counterpart in transformers or timm. Use zoo.save.")
+    folder, original = check_target(path, dtype, layout.spans_hosts), model.provenance.original
+    tokenizer = model.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
+    if isinstance(model.config, MixerConfig):
+        kind, config = "mixer", mixers.write_config(model.config, model.provenance.classes)
+    else:
+        kind, config = decoders.write_config(model.config, original.get("config", {}))
+    table = links(kind, None if kind == "mixer" else original.get("style"), model.config, layout.params)
+    types = _types(model, table, dtype)
+    files = {"config.json": config} if kind == "mixer" else _decoder_files(config, original, types, tokenizer)
+    tensors = _tensors(model, table, types)
+    with together(layout.spans_hosts):
+        try:
+            if jax.process_index() == 0 or not layout.spans_hosts:
+                _write(folder, files, tensors)
+        finally:
+            collections.deque(tensors if layout.spans_hosts else (), 0)  # every process takes part in every gather
+
+
+def check_target(path: PathLike, dtype: Any, shared: bool = True) -> Path:
+    if "://" in os.fspath(path):
+        raise ZooError(f"Export to a local folder, not {path}, and copy it from there.")
+    if dtype is not None and _type_name(dtype) not in (names := [known.name for known in TYPES.values()]):
+        raise unknown("type", dtype, names)
+    folder = Path(path).expanduser().resolve()
+    if on_first(lambda: folder.exists() and (folder.is_file() or any(folder.iterdir())), shared):
+        raise ZooError(f"{os.fspath(path)} exists already and will not be overwritten. Choose another path.")
+    return folder
+
+
+def _type_name(dtype: Any) -> str | None:
+    with contextlib.suppress(TypeError):
+        return jnp.dtype(dtype).name
+    return None
+
+
+def _types(model: Any, table: list[Link], asked: Any) -> dict[str, Any]:
+    stored, params = model.provenance.original.get("types", {}), values(model, nnx.Param)
+    types = {link.name: jnp.dtype(asked or stored.get(link.name, "float32")) for link in table}
+    narrow = {path: types[link.name] for link in table for path in link.paths if types[link.name].itemsize < 4}
+
+    def exact(params: Mapping[str, jax.Array]) -> jax.Array:
+        # Without the barrier, a compiler may drop the pair of casts.
+        rounded = {path: jax.lax.optimization_barrier(params[path].astype(kind)) for path, kind in narrow.items()}
+        return jnp.stack([(x.astype(jnp.float32) == params[path]).all() for path, x in rounded.items()]).all()
+
+    if asked is None and narrow and (model.lora or not jax.jit(exact)(params)):
+        return dict.fromkeys(types, np.dtype("float32"))
+    return types
+
+
+def _tensors(model: Any, table: list[Link], types: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    params, shapes = values(model, nnx.Param), weight_shapes(model)
+    pick = jax.jit(lambda x, index: x[index], out_shardings=layout_of(model).sharding())  # a layer at a time
+
+    def fetch(index: tuple[int, ...], path: str) -> np.ndarray:
+        return np.asarray(pick(params[path], index))[tuple(map(slice, shapes[path][len(index) :]))]
+
+    for link in table:
+        parts = [_merged(model, path, functools.partial(fetch, link.index)) for path in link.paths]
+        yield link.name, link.theirs(parts).astype(types[link.name], copy=False)
+
+
+def _merged(model: Any, path: str, fetch: Callable[[str], np.ndarray]) -> np.ndarray:
+    if (adapter := adapter_of(model, path)) is None:
+        return fetch(path)
+    down, up = map(fetch, adapter)
+    return fetch(path) + model.lora.scale * np.tensordot(down, up, 1)
+
+
+def _decoder_files(
+    config: dict[str, Any], original: Mapping[str, Any], types: Mapping[str, Any], tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    widest = max(types.values(), key=lambda dtype: dtype.itemsize).name
+    ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eot)
+    config = {**ends, **config, "dtype": widest, "torch_dtype": widest}
+    generation = original.get("generation") or {key: config[key] for key in ends}
+    if tokenizer and tokenizer.eot not in (stops := np.ravel(generation.get("eos_token_id", [])).tolist()):
+        generation = {**generation, "eos_token_id": [*filter(lambda x: x is not None, stops), tokenizer.eot]}
+    return {"config.json": config, "generation_config.json": generation, **(tokenizer.files() if tokenizer else {})}
+
+
+def _write(folder: Path, files: Mapping[str, Any], tensors: Iterator[tuple[str, np.ndarray]]) -> None:
+    """The folder appears whole or not at all."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
+            (partial := Path(scratch, "export")).mkdir()
+            for name, content in files.items():
+                text = content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
+                (partial / name).write_text(text, encoding="utf-8")
+            write_files(partial, tensors)
+            partial.replace(folder)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ZooError(f"Could not write {folder}: {error}") from None

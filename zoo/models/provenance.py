@@ -1,0 +1,29 @@
+"""Where a model's weights came from."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """`address` is a source that gives the weights as they were loaded. Hashable, as a module's attribute must be."""
+
+    address: str | None = None
+    classes: tuple[str, ...] | None = None
+    _original: str = dataclasses.field(default="{}", repr=False)
+
+    @classmethod
+    def of(cls, address: str | None, original: Mapping[str, Any] | None, classes: Sequence[str] | None) -> "Provenance":
+        return cls(address, tuple(classes or ()) or None, json.dumps(original or {}))
+
+    @property
+    def original(self) -> dict[str, Any]:
+        """Of an imported model: its `config`, `generation` settings, naming `style` and the tensors' `types`."""
+        return json.loads(self._original)
+
+
+def provenance_of(model: Any) -> Provenance:
+    found = getattr(model, "provenance", None)
+    return found if isinstance(found, Provenance) else Provenance()
