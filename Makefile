@@ -12,7 +12,8 @@ test: $(VENV)/installed
 	$(BIN)/pytest -n 2
 
 test-slow: $(VENV)/installed
-	$(BIN)/pip install --quiet torch==2.13.0 timm transformers wandb
+	$(BIN)/pip install --quiet torch==2.13.0 transformers wandb
+	$(BIN)/pip install --quiet --no-deps timm
 	$(BIN)/pytest -m slow
 
 lint: $(VENV)/installed

@@ -22,7 +22,9 @@ def memory(name: str) -> None:
     idle = peak()
     model = load(name, "fsdp", pretrained=True)
     extra, weights = peak() - idle, 4 * zoo.layout_of(model).parameters
-    print(f"{extra / 1e6:.0f} MB above idle for {weights / 1e6:.0f} MB of weights: {extra / weights:.2f}; the target is 1.3")
+    print(
+        f"{extra / 1e6:.0f} MB above idle for {weights / 1e6:.0f} MB of weights: {extra / weights:.2f}; the target is 1.3"
+    )
 
 
 def decoding(name: str, rows: int) -> None:
@@ -45,7 +47,9 @@ def decoding(name: str, rows: int) -> None:
             rates[side].append(rows * TOKENS / (time.perf_counter() - start))
     ours, others = (rates[side][1:] for side in runs)
     ratio = statistics.median(np.divide(ours, others))
-    print(f"tokens/s: zoo {statistics.median(ours):.1f}, transformers {statistics.median(others):.1f}; ratio {ratio:.2f}")
+    print(
+        f"tokens/s: zoo {statistics.median(ours):.1f}, transformers {statistics.median(others):.1f}; ratio {ratio:.2f}"
+    )
 
 
 if __name__ == "__main__":

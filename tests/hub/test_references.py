@@ -1,6 +1,9 @@
 """Import, export, gradients and decoding against transformers and timm."""
 
+import importlib
 import json
+import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -27,6 +30,29 @@ SMALL = {
     "mixtral": ("mixtral", SHAPE),
 }
 MIXER = {"img_size": 16, "patch_size": 4, "num_blocks": 2, "embed_dim": 32, "num_classes": 10}
+
+
+@pytest.fixture(scope="module")
+def timm():
+    """timm imports torchvision, which has no build for the CPU-only PyTorch and which its Mixer never uses."""
+    import torch
+
+    parts = (
+        "",
+        ".ops",
+        ".ops.misc",
+        ".transforms",
+        ".transforms.functional",
+        ".datasets",
+        ".models.feature_extraction",
+    )
+    stand_ins = {
+        f"torchvision{part}": mock.MagicMock(FrozenBatchNorm2d=type("Unused", (torch.nn.Module,), {})) for part in parts
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in stand_ins.items():
+            patch.setitem(sys.modules, name, module)
+        return importlib.import_module("timm")
 
 
 def randomised(model):
@@ -89,9 +115,8 @@ def test_a_decoders_logits_loss_and_gradients_are_transformers(name, original, t
     compare(model, theirs, batch, lambda model: model(ids).logits, their_model, tmp_path / "out")
 
 
-def test_a_mixers_logits_loss_and_gradients_are_timms(tmp_path):
+def test_a_mixers_logits_loss_and_gradients_are_timms(timm, tmp_path):
     import safetensors.torch
-    import timm
     import torch
 
     def reopen(folder):
@@ -107,8 +132,7 @@ def test_a_mixers_logits_loss_and_gradients_are_timms(tmp_path):
     )
 
 
-def test_googles_npz_is_read_as_timm_reads_it(tmp_path):
-    import timm
+def test_googles_npz_is_read_as_timm_reads_it(timm, tmp_path):
     import torch
 
     shapes = {"stem": (4, 4, 3, 32), "head": (32, 10)}
@@ -137,8 +161,7 @@ def test_googles_npz_is_read_as_timm_reads_it(tmp_path):
     np.testing.assert_allclose(zoo.load(tmp_path / "mixer.npz", "fsdp")(pixels), expected, atol=1e-5)
 
 
-def test_timm_opens_the_export_of_a_standard_mixer_by_itself(tmp_path):
-    import timm
+def test_timm_opens_the_export_of_a_standard_mixer_by_itself(timm, tmp_path):
     import torch
 
     model, pixels = (
