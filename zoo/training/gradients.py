@@ -46,12 +46,12 @@ def measure(forward: Forward, layout: Layout, microbatches: int, params: Arrays,
 
 
 def accumulate(
-    forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
+    forward: Forward, layout: Layout, microbatches: int, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch
 ) -> tuple[Arrays, Sums, Arrays]:
     """The gradient of the loss's sum in the update layout, the sums, and the other state afterwards."""
 
     def objective(params: Arrays, state: Arrays, batch: Batch) -> tuple[jax.Array, tuple[Sums, Arrays]]:
-        sums, state = forward(params, state, batch)
+        sums, state = forward({**frozen, **params}, state, batch)
         return sums.loss, (sums, state)
 
     def differentiate(state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
@@ -81,15 +81,15 @@ def _cut(layout: Layout, rows: jax.Array, microbatches: int) -> jax.Array:
 
 
 def accumulate_per_replica(
-    forward: Forward, layout: Layout, microbatches: int, params: Arrays, state: Arrays, batch: Batch
+    forward: Forward, layout: Layout, microbatches: int, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch
 ) -> tuple[Arrays, Sums, Arrays]:
     """Like `accumulate`, but each dp replica adds up its microbatches as if alone. Gradients then cross dp once."""
 
-    def replica(params: Arrays, state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
+    def replica(frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> tuple[Arrays, Sums, Arrays]:
         keys = {path: x for path, x in state.items() if is_key(x)}
         fold = jnp.vectorize(jax.random.fold_in)
         own = {path: fold(key, lax.axis_index("dp")) for path, key in keys.items()}
-        grads, sums, after = accumulate(forward, layout, microbatches, params, {**state, **own}, batch)
+        grads, sums, after = accumulate(forward, layout, microbatches, frozen, params, {**state, **own}, batch)
         agreed = {path: _agree(x) for path, x in after.items() if path not in keys}
         return jax.tree.map(lambda g: g[None], grads), lax.psum(sums, "dp"), {**agreed, **keys}
 
@@ -97,10 +97,10 @@ def accumulate_per_replica(
         replica,
         mesh=layout.mesh,
         axis_names={axis for axis, size in layout.mesh.shape.items() if axis == "dp" or size == 1},
-        in_specs=(P(), P(), P("dp")),
+        in_specs=(P(), P(), P(), P("dp")),
         out_specs=(P("dp"), P(), P()),
         check_vma=False,
-    )(params, state, batch)
+    )(frozen, params, state, batch)
     grads = {}
     for path, share in shares.items():
         update = to_cuts(layout.params[path].update)

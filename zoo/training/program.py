@@ -88,8 +88,8 @@ class Program:
     def step(
         self, frozen: Arrays, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
     ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
-        forward = functools.partial(self._forward, self.training, frozen)
-        grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, params, state, batch)
+        forward = functools.partial(self._forward, self.training)
+        grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, frozen, params, state, batch)
         grads, shards = jax.tree.map(sums.mean, grads), self._for_optax(params)
         loss, norm = sums.mean(sums.loss), optax.tree.norm(grads)
         updates, new_opt_state = self.tx.update(self._for_optax(grads), opt_state, shards, value=loss)
@@ -104,8 +104,8 @@ class Program:
         return updated, state, if_finite(new_opt_state, opt_state), metrics
 
     def measure(self, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> Sums:
-        forward = functools.partial(self._forward, self.evaluation, frozen)
-        return measure(forward, self.layout, self.microbatches, params, state, batch)
+        forward = functools.partial(self._forward, self.evaluation)
+        return measure(forward, self.layout, self.microbatches, {**frozen, **params}, state, batch)
 
     def _reduces_once(self, model: nnx.Module) -> bool:
         """Whether gradients cross dp once a step rather than once a microbatch."""
@@ -119,10 +119,7 @@ class Program:
         unknown = variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
         return self.microbatches > 1 and replicas > 1 and self.layout.zero < 2 and safe and not unknown
 
-    def _forward(
-        self, graph: nnx.GraphDef, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch
-    ) -> tuple[Sums, Arrays]:
-        params = {**frozen, **params}
+    def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
         stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self.stock.items()}
         arrays = {**params, **stock, **state}
         model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.variables))
