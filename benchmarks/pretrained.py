@@ -22,9 +22,7 @@ def memory(name: str) -> None:
     idle = peak()
     model = load(name, "fsdp", pretrained=True)
     extra, weights = peak() - idle, 4 * zoo.layout_of(model).parameters
-    print(
-        f"{extra / 1e6:.0f} MB above idle for {weights / 1e6:.0f} MB of weights: {extra / weights:.2f}; the target is 1.3"
-    )
+    print(f"{extra / 1e6:.0f} MB above idle for {weights / 1e6:.0f} MB of weights: {extra / weights:.2f} times")
 
 
 def decoding(name: str, rows: int) -> None:

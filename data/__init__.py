@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING
 
 from zoo import _lazy
 
-__all__ = ["Tokenizer", "global_to_host", "host_to_global", "images", "text"]
+__all__ = ["Tokenizer", "global_to_host", "host_to_global", "images", "loader", "prepare", "text"]
 
 if TYPE_CHECKING:
     from zoo.data.labelled import images
+    from zoo.data.loading import loader
     from zoo.data.placement import global_to_host, host_to_global
+    from zoo.data.prepared import prepare
+    from zoo.data.texts import text
     from zoo.data.tokenizer import Tokenizer
-    from zoo.data.windows import text
 else:
     __getattr__ = _lazy.attributes(
         __name__,
@@ -19,6 +21,8 @@ else:
             "global_to_host": "placement",
             "host_to_global": "placement",
             "images": "labelled",
-            "text": "windows",
+            "loader": "loading",
+            "prepare": "prepared",
+            "text": "texts",
         },
     )

@@ -1,6 +1,7 @@
 """Grain pipelines that end in global batches on the devices, in an order set by seed and step alone."""
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,32 +27,30 @@ class Batches:
 
     With a `seed` it never ends, and shuffles anew each epoch. Without one, each loop over it reads every record
     once, in order, and the last batch is filled up with rows of weight 0; only the first loop after `set_state`
-    starts further on.
+    starts further on. Records are numbered through sources of these `counts`; endless batches mix them by `shares`.
     """
 
     def __init__(
         self,
-        records: int,
+        counts: Sequence[int],
         collate: Collate,
         layout: Layout,
         batch_size: int,
         seed: int | None,
         identity: Mapping[str, Any],
         *,
+        shares: Sequence[float] = (1,),
         tokenizer: Tokenizer | None = None,
         classes: Sequence[str] | None = None,
         threads: int = 0,
     ) -> None:
         self.tokenizer, self.classes, self.endless = tokenizer, classes, seed is not None
-        self.records = records
+        self.records = records = sum(counts)
         self._reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
         self._place = functools.partial(host_to_global, layout=layout)
         rows = host_rows(layout, batch_size)
         self._identity = {**identity, "batch_size": int(batch_size), "seed": None if seed is None else int(seed)}
-        order: grain.MapDataset[int] = grain.MapDataset.range(records)
-        if seed is not None:
-            check_seed(seed)
-            order = order.shuffle(int(seed)).repeat()
+        order = range(records) if seed is None else _shuffled(counts, shares, check_seed(seed))
         steps = sys.maxsize // batch_size - 1 if self.endless else -(-records // batch_size)
         load = functools.partial(_load, order, rows, batch_size, collate)
         self._dataset = grain.MapDataset.range(steps).map(load)
@@ -120,6 +119,12 @@ def check_request(layout: Layout, batch_size: int, split: str) -> None:
         raise unknown("split", split, SPLITS)
 
 
-def _load(order: grain.MapDataset[int], rows: np.ndarray, batch_size: int, collate: Collate, step: int) -> Batch:
-    places = (step * batch_size + rows).tolist()
-    return collate(np.array([order[place] if place < len(order) else -1 for place in places]), places)
+def _shuffled(counts: Sequence[int], shares: Sequence[float], seed: int) -> grain.MapDataset[int]:
+    bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
+    each = [grain.MapDataset.range(*span).shuffle((seed + n) % 2**32).repeat() for n, span in enumerate(bounds)]
+    return each[0] if len(each) == 1 else grain.MapDataset.mix(each, shares)
+
+
+def _load(order: Any, rows: np.ndarray, batch_size: int, collate: Collate, step: int) -> Batch:
+    places, count = (step * batch_size + rows).tolist(), len(order)
+    return collate(np.array([order[place] if place < count else -1 for place in places]), places)

@@ -1,5 +1,6 @@
 """Conversations as text, through a tokenizer's chat template. The template is a stranger's code, so it is sandboxed."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 def render(tokenizer: Tokenizer, messages: Messages, **options: Any) -> str:
     template, tokens = tokenizer.chat
+    tokens = {**dict.fromkeys(("bos_token", "eos_token"), tokens.get("eos_token", "")), **tokens}  # as GPT-2 has it
     if template is None:
         raise ZooError(
             f"The tokenizer {tokenizer.name} has no chat template. Train with --chat-template FILE.jinja, or use "
@@ -39,6 +41,17 @@ def turns(tokenizer: Tokenizer, messages: Messages, tools: Any = None) -> list[s
                 pieces.append(longer[len(text) :])
                 text = longer
     return pieces
+
+
+@functools.lru_cache(maxsize=4)
+def stop_tokens(tokenizer: Tokenizer) -> list[int]:
+    """End-of-text, and the special token that the template ends an answer with, if it has another."""
+    with contextlib.suppress(ZooError):
+        _, answer = turns(tokenizer, [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes"}])
+        added = {token["id"] for token in json.loads(tokenizer.definition or "{}").get("added_tokens", ())}
+        ending = [token for token in tokenizer.encode(answer.rpartition("Yes")[2]).tolist() if token in added]
+        return sorted({tokenizer.eot, *ending[:1]})
+    return [tokenizer.eot]
 
 
 class _Generation(jinja2.ext.Extension):

@@ -1,141 +1,101 @@
-"""A corpus as one memory-mapped stream of tokens: .bin files in place, text through the cache."""
+"""A corpus as one stream of tokens, over any number of memory-mapped files."""
 
-import dataclasses
+import bisect
+import copy
+import functools
 import hashlib
 import itertools
-import os
-import re
-import tempfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from zoo.data.documents import Paths, find_files, name_of, read_text
+from zoo.data.batch import Batch
+from zoo.data.formats.tokens import TokenFile
+from zoo.data.rows import MOST_HELD_OUT, Rows
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
-from zoo.files import PathLike, cache_dir
 
-CACHE_FORMAT = 1
-PIECE, CONTEXT, PIECES_AT_ONCE = 2**16, 256, 64
 SAMPLES, SAMPLE_TOKENS = 1024, 2**14
-LLMC_MAGIC = (20240520, 20240801)
+MOST_MAPPED = 256  # each holds a file descriptor
 
 
-@dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Token arrays, read as if joined. `tokenizer` is None for token files whose tokenizer was not named."""
+    """Its last `held_out` tokens are its own validation split, if it has one. `digest` covers all of them."""
 
-    name: str
-    parts: tuple[np.ndarray, ...]
-    tokenizer: Tokenizer | None
-
-    @classmethod
-    def open(cls, paths: "Paths | Corpus", tokenizer: PathLike | Tokenizer | None = None) -> "Corpus":
-        if isinstance(paths, Corpus):
-            return paths
-        files = find_files(paths)
-        name = name_of(files)
-        if holds_tokens(files):
-            return cls(name, tuple(map(_map_bin, files)), None if tokenizer is None else Tokenizer.load(tokenizer))
-        tokenizer = Tokenizer.load("bytes" if tokenizer is None else tokenizer)
-        return cls(name, (_tokenize_once(files, tokenizer),), tokenizer)
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[TokenFile | np.ndarray],
+        tokenizer: Tokenizer | None,
+        *,
+        held_out: int = 0,
+        digest: str | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.name, self.tokenizer, self.held_out, self._digest, self._notes = name, tokenizer, held_out, digest, notes
+        self._parts = parts = [part for part in parts if len(part)]
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        self._span = range(self._starts[-1])
+        self._mapped = functools.lru_cache(MOST_MAPPED)(
+            lambda i: x if isinstance(x := parts[i], np.ndarray) else x.map()
+        )
 
     def __len__(self) -> int:
-        return sum(map(len, self.parts))
+        return len(self._span)
 
-    def cut(self, start: int, stop: int) -> list[np.ndarray]:
-        views = []
-        for part in self.parts:
-            if start < len(part) and stop > 0:
-                views.append(part[max(start, 0) : stop])
-            start, stop = start - len(part), stop - len(part)
-        return views
+    def cut(self, start: int, stop: int) -> np.ndarray:
+        views = [self._mapped(part)[first:last] for part, first, last in self._locate(start, stop)]
+        return views[0] if len(views) == 1 else np.concatenate(views, dtype=np.int64, casting="unsafe")
 
-    def slice(self, start: int, stop: int) -> "Corpus":
-        return dataclasses.replace(self, parts=tuple(self.cut(start, stop)))
+    def split(self, name: str) -> "Corpus":
+        total, part = len(self), copy.copy(self)
+        boundary = total - self.held_out if self.held_out else max(total * 9 // 10, total - MOST_HELD_OUT)
+        part._span = self._span[boundary if name == "val" else 0 : boundary if name == "train" else total]
+        return part
+
+    def describe(self, seq_len: int) -> str:
+        own = [f"{self.held_out:,} of them for validation"] if self.held_out else []
+        return ", ".join([self.name, f"{len(self):,} tokens", *own, *self._notes])
+
+    def rows(self, split: str, seq_len: int, least: int | None) -> Rows:
+        """Windows: only full ones if `least` of them are needed, and otherwise all."""
+        part = self.split(split)
+        if len(part) < (needed := least * seq_len + 1 if least else 2):
+            raise ZooError(
+                f"{self.name} is too short: the split {split!r} has {len(part):,} of its {len(self):,} tokens, and "
+                f"{least or 1} x {seq_len} needs {needed:,}. Use more text, a smaller batch or shorter sequences."
+            )
+        count = (len(part) - 1) // seq_len if least else -(-(len(part) - 1) // seq_len)
+        return Rows(count, functools.partial(part._collate, seq_len), part.fingerprint(), weighted=not least)
 
     def fingerprint(self) -> str:
         """The length, and a hash of every token of a small corpus or of evenly spaced blocks of a large one."""
-        total, digest = len(self), hashlib.sha256()
+        total = len(self)
+        digest = hashlib.sha256((self._digest or "").encode() if total > SAMPLES * SAMPLE_TOKENS else b"")
         for start in range(0, total, max(SAMPLE_TOKENS, total // SAMPLES)):
-            for view in self.cut(start, start + SAMPLE_TOKENS):
-                digest.update(view.astype("<u4").tobytes())
+            for index, first, last in self._locate(start, start + SAMPLE_TOKENS):
+                part = self._parts[index]
+                digest.update(
+                    (part[first:last] if isinstance(part, np.ndarray) else part.read(first, last)).astype("<u4").data
+                )
         return f"{total} tokens, {digest.hexdigest()[:16]}"
 
+    def _locate(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        start, stop = self._span.start + start, min(self._span.start + stop, self._span.stop)
+        part = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            first, end = self._starts[part], min(stop, self._starts[part + 1])
+            yield part, start - first, end - first
+            start, part = end, part + 1
 
-def holds_tokens(files: list[Path]) -> bool:
-    kinds = {file.suffix.lower() == ".bin" for file in files}
-    if len(kinds) > 1:
-        raise ZooError("The data mixes text files and .bin token files. Give one kind.")
-    return kinds.pop()
-
-
-def _map_bin(path: Path) -> np.ndarray:
-    if path.stat().st_size % 2:
-        raise ZooError(f"{path} has an odd number of bytes, so it is cut short or does not hold uint16 tokens.")
-    tokens = np.asarray(np.memmap(path, "<u2", "r"))
-    if int.from_bytes(tokens[:2].tobytes(), "little") in LLMC_MAGIC or path.with_suffix(".idx").exists():
-        raise ZooError(f"{path} is an llm.c or Megatron token file. Only bare uint16 tokens can be read.")
-    return tokens
-
-
-def _tokenize_once(files: list[Path], tokenizer: Tokenizer) -> np.ndarray:
-    """The cache's name holds the format version and a hash of the content and the tokenizer."""
-    key = hashlib.sha256(tokenizer.digest.encode())
-    for file in files:
-        with file.open("rb") as raw:
-            key.update(hashlib.file_digest(raw, "sha256").digest())
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
-    path = cache_dir() / "tokens" / f"v{CACHE_FORMAT}-{key.hexdigest()[:32]}.{dtype.name}"
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch, open(f"{scratch}/tokens", "wb") as out:
-                for ids in _tokenize(files, tokenizer):
-                    out.write(ids.astype(dtype).tobytes())
-                out.flush()
-                os.fsync(out.fileno())
-                os.replace(out.name, path)
-        except OSError as error:
-            raise ZooError(f"Cannot write the token cache: {error}. Set ZOO_CACHE to a folder with room.") from None
-    return np.asarray(np.memmap(path, dtype, "r"))
-
-
-def _tokenize(files: list[Path], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    for file in files:
-        pieces, empty = _pieces(read_text(file), tokenizer), True
-        while some := list(itertools.islice(pieces, PIECES_AT_ONCE)):
-            empty = False
-            yield from tokenizer.encode_batch(some)
-        if empty:
-            raise ZooError(f"The data file {file} is empty.")
-        yield np.array([tokenizer.eot])
-
-
-def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
-    """A document in pieces that give the same tokens as the whole, so that it streams and uses all cores."""
-    if tokenizer.definition is None:
-        yield from blocks
-        return
-    text, target = "", PIECE
-    for block in blocks:
-        text += block
-        while len(text) > target + PIECE:
-            if cut := _safe_cut(text, target, tokenizer):
-                yield text[:cut]
-                text, target = text[cut:], PIECE
-            else:
-                target += PIECE
-    if text:
-        yield text
-
-
-def _safe_cut(text: str, start: int, tokenizer: Tokenizer) -> int | None:
-    """The end of a word after `start` where cutting changes none of the tokens around it, if one is found soon."""
-    for match in itertools.islice(re.compile(r"(?<=\S)\s").finditer(text, start, start + PIECE - CONTEXT), 16):
-        left, right = text[max(0, match.start() - CONTEXT) : match.start()], text[match.start() :][:CONTEXT]
-        whole, *halves = tokenizer.encode_batch([left + right, left, right])
-        if np.array_equal(whole, np.concatenate(halves)):
-            return match.start()
-    return None
+    def _collate(self, seq_len: int, windows: np.ndarray, weighted: bool) -> Batch:
+        """Neighbouring windows share one token, so every token but the first is a target exactly once."""
+        tokens, lengths = np.zeros((len(windows), seq_len + 1), np.int32), np.zeros((len(windows), 1), np.int32)
+        for row, window in enumerate(windows.tolist()):
+            if window >= 0:
+                ids = self.cut(window * seq_len, (window + 1) * seq_len + 1)
+                if ids.dtype.itemsize > 2 and not 0 <= ids.min() <= ids.max() < 2**31:
+                    raise ZooError(f"{self.name} holds the token id {ids.min() if ids.min() < 0 else ids.max()}.")
+                tokens[row, : len(ids)], lengths[row] = ids, len(ids)
+        batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+        return {**batch, "weights": (np.arange(1, seq_len + 1) < lengths).astype(np.float32)} if weighted else batch

@@ -1,84 +1,177 @@
-"""Finding data files and reading text from them."""
+"""The documents or examples in files of any text form, with a count of what was left out."""
 
-import codecs
-import glob
-import os
-from collections.abc import Iterator, Sequence
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO, Any
 
+from zoo.data.finding import form
+from zoo.data.formats import base, binary, json_records, streams, tables
+from zoo.data.formats.base import Broken, Reading, Records
 from zoo.errors import ZooError
-from zoo.files import PathLike
 
-Paths = PathLike | Sequence[PathLike]
-
-BLOCK = 2**20  # characters read at a time
-# Read as plain text, these would train on their syntax or on compressed bytes.
-NOT_TEXT = (".json", ".csv", ".tsv", ".parquet", ".npy", ".npz", ".gz", ".zst", ".zip", ".pkl")
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+SAMPLE, SAMPLE_CHARACTERS = 100, 2**24  # the records that a file's text field is told from
+EXAMPLE_FIELDS = ("messages", "prompt", "completion")
+NOT_WORDS = re.compile(r"(?i)\s*([-+\d\s.,:/%$€£eT']*Z?|true|false|nan|null|n/?a)\s*")  # in a table, all cells are text
 
 
-def find_files(paths: Paths) -> list[Path]:
-    """The files that `paths` name: files, globs, or folders, of which the .txt files count."""
-    files: list[Path] = []
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser()
-        if path.is_dir():
-            visible = (Path(found) for found in glob.glob(f"{glob.escape(str(path))}/**", recursive=True))
-            matches = [file for file in visible if file.suffix.lower() == ".txt" and file.is_file()]
-            problem = f"The folder {given} holds no .txt file. Name the files, or use a glob."
-        else:
-            found = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
-            matches = [file for file in found if file.is_file()]
-            problem = f"{given} is not a regular file." if path.exists() else f"The data file {given} does not exist."
-        if not matches:
-            raise ZooError(problem)
-        files += sorted(matches)
-    for file in files:
-        if file.suffix.lower() in NOT_TEXT:
-            raise ZooError(f"Cannot read {file}: data must be plain text, or uint16 tokens in a .bin file.")
-        if not os.access(file, os.R_OK):
-            raise ZooError(f"There is no permission to read {file}.")
-        if not file.stat().st_size:
-            raise ZooError(f"The data file {file} is empty.")
-    if not files:
-        raise ZooError("The list of data files is empty.")
-    return files
+@dataclasses.dataclass
+class Tally:
+    documents: int = 0
+    empty: int = 0
+    broken: int = 0
+    first_broken: str | None = None
+
+    def __str__(self) -> str:
+        broken = f"{self.broken:,} broken skipped (first: {self.first_broken})"
+        return ", ".join(
+            [
+                f"{self.documents:,} documents",
+                *[f"{self.empty:,} empty"] * bool(self.empty),
+                *[broken] * bool(self.broken),
+            ]
+        )
 
 
-def name_of(files: Sequence[Path]) -> str:
-    return str(files[0]) + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+class Reader:
+    def __init__(self, options: Reading) -> None:
+        self.tally, self._options = Tally(), options
+        self._bytes_before, self._open = 0, lambda: 0
+
+    @property
+    def bytes_read(self) -> int:
+        return self._bytes_before + self._open()
+
+    def holds_examples(self, path: Path) -> bool:
+        with path.open("rb") as raw:
+            records = self._records(path, raw)
+            try:
+                sample = _sample(records)
+            finally:
+                records.close()
+        return _are_examples([key for _, x in sample if isinstance(x, dict) for key in x], self._options.field)
+
+    def documents(self, path: Path) -> Iterator[Iterable[str]]:
+        """Each as blocks of text, which must be used up before the next is asked for."""
+        records = self.records(path)
+        sample = _sample(records)
+        field = self._text_field(path, [x for _, x in sample if isinstance(x, dict)])
+        for where, record in itertools.chain(sample, records):
+            if isinstance(record, Iterator):
+                yield record
+            elif isinstance(text := _text_of(record, field), Broken):
+                self.refuse(f"{where} {text.reason}.")
+                continue
+            elif not text or text.isspace():
+                self.tally.empty += 1
+                continue
+            elif len(text) > base.MOST_CHARACTERS:
+                raise base.too_large(where)
+            else:
+                yield [text] if len(text) <= streams.BLOCK else _in_blocks(text)
+            self.tally.documents += 1
+
+    def records(self, path: Path) -> Iterator[tuple[str, Any]]:
+        """With words for where each is. A plain text file is one record: an iterator of blocks."""
+        unit = "record" if form(path) in ("Parquet", "ArrayRecord") else "line"
+        with path.open("rb") as raw:
+            self._open = raw.tell
+            for number, record in self._records(path, raw):
+                if isinstance(record, Broken):
+                    self.refuse(f"{path}, {unit} {number} {record.reason}.")
+                else:
+                    yield f"{path}, {unit} {number}", record
+            self._bytes_before, self._open = self._bytes_before + path.stat().st_size, lambda: 0
+
+    def refuse(self, message: str) -> None:
+        if not self._options.skip_broken:
+            raise ZooError(f"{message}\nMend it, or add --skip-broken to count and skip such records.")
+        self.tally.broken += 1
+        self.tally.first_broken = self.tally.first_broken or message
+
+    def _records(self, path: Path, raw: Any) -> Any:
+        kind, field = form(path), self._options.field
+        if kind in ("Parquet", "ArrayRecord") or (kind is None and raw.peek(4).startswith(b"PAR1\x15")):
+            streams.check_genuine(path, raw.peek(512))
+            if kind == "ArrayRecord":
+                yield from binary.read_array_record(path)
+            else:
+                yield from binary.read_parquet(path, raw, lambda names: _columns(names, field))
+            return
+        with streams.open_text(path, raw, self._options.encoding) as text:
+            if kind is None and re.match(rb'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:', text.buffer.peek(256)):  # type: ignore[attr-defined]
+                kind = "JSON"
+            if kind in ("JSON", "table"):
+                yield from json_records.read(path, text) if kind == "JSON" else tables.read(path, text, field)
+            else:
+                yield from _whole(path, text)
+
+    def _text_field(self, path: Path, sample: list[dict[Any, Any]]) -> str:
+        wanted, names = self._options.field or "text", list(dict.fromkeys(key for record in sample for key in record))
+        matches = [wanted] if wanted in names else [name for name in names if _fold(name) == _fold(wanted)]
+        if not sample or len(matches) == 1:
+            return matches[0] if matches else wanted
+        if _are_examples(names, self._options.field):
+            raise ZooError(
+                f"{path} holds prompts with answers, not documents. Train on it as it is, or name a --field."
+            )
+        words = (lambda x: not NOT_WORDS.fullmatch(x)) if form(path) == "table" else bool
+        texts = [
+            name for name in names if any(isinstance(x := record.get(name), str) and words(x) for record in sample)
+        ]
+        if len(texts) == 1 and not self._options.field:
+            return texts[0]
+        problem = f"has no field {wanted!r}" if not matches else f"has several fields like {wanted!r}"
+        raise ZooError(f"{path} {problem}. Its fields are: {', '.join(map(str, names)):.500}. Choose one with --field.")
 
 
-def read_text(path: Path) -> Iterator[str]:
-    """A file's text in blocks, with no byte-order mark and with Unix line ends."""
-    with path.open("rb") as raw:
-        start = raw.read(4)
-    encoding = next((name for mark, name in MARKS if start.startswith(mark)), "utf-8-sig")
-    line = 1
-    # Undecodable UTF-8 is let through as surrogates, so that its line can be named.
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        try:
-            while block := file.read(BLOCK):
-                if (bad := _first_bad(block)) is not None:
-                    line += block.count("\n", 0, bad)
-                    raise ZooError(
-                        f"{path} is not UTF-8 text: line {line} has the byte 0x{ord(block[bad]) & 0xFF:02X}. "
-                        "Save it as UTF-8. A file of uint16 tokens must end in .bin."
-                    )
-                line += block.count("\n")
-                yield block
-        except UnicodeError as error:
-            raise ZooError(f"{path} starts like {encoding} text but is not: {error}. Save it as UTF-8.") from None
+def _whole(path: Path, text: IO[str]) -> Records:
+    blocks = streams.blocks(path, text)
+    start = list(itertools.islice(blocks, 2))
+    yield 1, "".join(start) if len(start) < 2 else itertools.chain(start, blocks)
 
 
-def _first_bad(block: str) -> int | None:
-    try:
-        block.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return block.index("\0") if "\0" in block else None
+def _sample(records: Iterator[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    sample, size = [], 0
+    for where, record in records:
+        sample.append((where, record))
+        size += len(str(record))
+        if isinstance(record, Iterator) or len(sample) == SAMPLE or size > SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _text_of(record: Any, field: str) -> str | Broken | None:
+    if isinstance(record, dict) and record:
+        if (
+            field not in record
+            and (field := next((x for x in record if _fold(x) == _fold(field)), field)) not in record
+        ):
+            return Broken(f"has no field {field!r}")
+        record = record[field]
+    if isinstance(record, bytes):
+        record = record.decode(errors="surrogateescape")
+    if isinstance(record, str):
+        return Broken(bad[1]) if (bad := streams.bad_text(record)) else record
+    return None if record in (None, {}) else Broken(f"holds {record!r:.40} where a text should be")
+
+
+def _in_blocks(text: str) -> Iterator[str]:
+    return (text[start : start + streams.BLOCK] for start in range(0, len(text), streams.BLOCK))
+
+
+def _are_examples(names: Iterable[Any], field: str | None) -> bool:
+    folded = set(map(_fold, names))
+    chosen = _fold(field) in ("messages", "completion") if field else "text" not in folded
+    return chosen and ("messages" in folded or {"prompt", "completion"} <= folded)
+
+
+def _columns(names: Sequence[str], field: str | None) -> list[str] | None:
+    wanted = (*EXAMPLE_FIELDS, "tools") if _are_examples(names, field) else (_fold(field or "text"),)
+    return [name for name in names if _fold(name) in wanted] or None
+
+
+def _fold(name: Any) -> str:
+    return str(name).strip().casefold()

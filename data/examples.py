@@ -3,17 +3,22 @@
 import bisect
 import collections
 import dataclasses
+import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from zoo.data.batch import Batch
-from zoo.data.chat import turns
-from zoo.data.records import read_records
+from zoo.data.chat import stop_tokens, turns
+from zoo.data.documents import Reader, Tally
+from zoo.data.finding import Files
+from zoo.data.formats.base import Reading
+from zoo.data.formats.streams import bad_text
+from zoo.data.rows import MOST_HELD_OUT, Rows
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 
@@ -28,27 +33,40 @@ class Examples:
     tokens: np.ndarray
     answers: np.ndarray
     bounds: np.ndarray
-    tokenizer: Tokenizer
+    held_out: int = 0  # the examples at the end that are the data's own validation split
+    tally: Tally = dataclasses.field(default_factory=Tally)
 
     @classmethod
-    def read(cls, name: str, files: Iterable[Path], tokenizer: Tokenizer) -> "Examples":
-        records = (record for file in files for record in read_records(file))
-        tokens, answers = [], []
-        while some := [_pieces(where, record, tokenizer) for where, record in itertools.islice(records, AT_ONCE)]:
-            texts = [text for pieces, _ in some for text in itertools.accumulate(pieces)]
-            encoded = iter(tokenizer.encode_batch(texts))
-            for pieces, framed in some:
-                ids, marks = _join(tokenizer, pieces, [next(encoded) for _ in pieces], framed)
-                tokens.append(ids)
-                answers.append(marks)
+    def read(cls, files: Files, tokenizer: Tokenizer, reading: Reading) -> "Examples":
+        reader, tokens, answers, held_out = Reader(reading), [], [], 0
+        for index, path in enumerate(files.paths):
+            examples = _readable(reader, path, tokenizer)
+            while some := list(itertools.islice(examples, AT_ONCE)):
+                encoded = iter(tokenizer.encode_batch([x for pieces, _ in some for x in itertools.accumulate(pieces)]))
+                for pieces, framed in some:
+                    ids, marks = _join(tokenizer, pieces, [next(encoded) for _ in pieces], framed)
+                    tokens.append(ids)
+                    answers.append(marks)
+                held_out += len(some) * (index >= len(files.paths) - files.held_out)
+        if not tokens:
+            raise ZooError(f"{files.name} has no usable example. {reader.tally.first_broken}")
         bounds = np.cumsum([0, *map(len, tokens)])
-        return cls(name, np.concatenate(tokens), np.concatenate(answers), bounds, tokenizer)
+        return cls(files.name, np.concatenate(tokens), np.concatenate(answers), bounds, held_out, reader.tally)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def slice(self, start: int, stop: int) -> "Examples":
-        return dataclasses.replace(self, bounds=self.bounds[start : stop + 1])
+    def rows(self, split: str, seq_len: int, least: int | None) -> Rows:
+        total, late = len(self), int(np.searchsorted(self.bounds, self.bounds[-1] - MOST_HELD_OUT))
+        boundary = total - self.held_out if self.held_out else max(total * 9 // 10, min(total - 1, late))
+        start, stop = boundary if split == "val" else 0, boundary if split == "train" else total
+        part = dataclasses.replace(self, bounds=self.bounds[start : stop + 1])
+        if not (rows := part.pack(seq_len)):
+            raise ZooError(
+                f"The split {split!r} of {self.name} has {len(part)} of its {total} examples, and none with an "
+                f"answer in its first {seq_len} tokens. Use more examples or longer sequences."
+            )
+        return Rows(len(rows), functools.partial(part.collate, rows, seq_len), part.fingerprint(), weighted=True)
 
     def fingerprint(self) -> str:
         digest, span = hashlib.sha256(np.diff(self.bounds).astype("<i8").data), slice(self.bounds[0], self.bounds[-1])
@@ -66,7 +84,8 @@ class Examples:
     def describe(self, seq_len: int) -> str:
         cut, lost = (np.diff(self.bounds) - 1 > seq_len).sum(), (self.lengths(seq_len) == 0).sum()
         left_out = f", and {lost:,} left out with no answer in that length" if lost else ""
-        return f"{self.name}, {len(self):,} examples, packed; {cut:,} cut to {seq_len} tokens{left_out}"
+        broken = f"; {self.tally.broken:,} broken skipped (first: {self.tally.first_broken})" * bool(self.tally.broken)
+        return f"{self.name}, {len(self):,} examples, packed; {cut:,} cut to {seq_len} tokens{left_out}{broken}"
 
     def pack(self, seq_len: int) -> list[list[int]]:
         """The examples of each row. Longest first, each goes to the row that it leaves the least room in."""
@@ -87,7 +106,7 @@ class Examples:
             with_room[room].append(row)
         return rows
 
-    def collate(self, rows: list[list[int]], seq_len: int, chosen: np.ndarray, places: list[int]) -> Batch:
+    def collate(self, rows: list[list[int]], seq_len: int, chosen: np.ndarray, weighted: bool) -> Batch:
         """Padding is segment 0, with no weight."""
         inputs, targets, segments = np.zeros((3, len(chosen), seq_len), np.int32)
         weights = np.zeros(inputs.shape, np.float32)
@@ -102,8 +121,18 @@ class Examples:
         return {"inputs": inputs, "targets": targets, "weights": weights, "segments": segments}
 
 
-def is_example(record: Any) -> bool:
-    return isinstance(record, Mapping) and bool({"messages", "prompt", "completion"} & {str(k).lower() for k in record})
+def _readable(reader: Reader, path: Path, tokenizer: Tokenizer) -> Iterator[tuple[list[str], bool]]:
+    for where, record in reader.records(path):
+        try:
+            pieces, framed = _pieces(where, record, tokenizer)
+            if bad := bad_text("".join(pieces)):
+                raise ZooError(f"{where} {bad[1]}.")
+        except ZooError as error:
+            if "has no chat template" in str(error):
+                raise
+            reader.refuse(str(error))
+        else:
+            yield pieces, framed
 
 
 def _pieces(where: str, record: Any, tokenizer: Tokenizer) -> tuple[list[str], bool]:
@@ -139,6 +168,8 @@ def _join(tokenizer: Tokenizer, pieces: list[str], so_far: list[np.ndarray], fra
         parts.append(after[len(before) :] if np.array_equal(after[: len(before)], before) else tokenizer.encode(piece))
     if not framed:
         parts = [np.append(np.array(tokenizer.prefix, np.int32), parts[0]), np.append(parts[1], tokenizer.eot)]
+    elif not np.isin(parts[-1], stop_tokens(tokenizer)).any():  # or the model would never learn to stop
+        parts[-1] = np.append(parts[-1], tokenizer.eot)
     parts[0] = parts[0] if len(parts[0]) else np.array([tokenizer.eot])
     marks = np.repeat(np.arange(len(parts)) % 2 == 1, list(map(len, parts)))
     return np.concatenate(parts).astype(np.int32), marks

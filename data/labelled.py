@@ -107,7 +107,7 @@ def images(
     collate = functools.partial(_collate, found, chosen, image_size, order, crop, flip)
     identity = {"corpus": found.fingerprint(chosen), "image_size": int(image_size), "crop": crop, "flip": flip}
     threads = min(MOST_THREADS, os.cpu_count() or 1)
-    return Batches(len(chosen), collate, layout, batch_size, order, identity, classes=found.classes, threads=threads)
+    return Batches([len(chosen)], collate, layout, batch_size, order, identity, classes=found.classes, threads=threads)
 
 
 def _collate(

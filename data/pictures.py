@@ -1,10 +1,13 @@
 """One image: from a file or an array to square RGB pixels."""
 
+import contextlib
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from zoo.data.formats.streams import check_genuine
 from zoo.errors import ZooError
 from zoo.files import PathLike
 
@@ -16,6 +19,7 @@ except ImportError:
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 # Pillow hands some other formats to outside programs, which a user's file must never reach.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+MOST_PIXELS = 150_000_000
 LEAST_AREA, WIDEST = 0.7, 4 / 3  # of a random crop
 
 
@@ -25,8 +29,14 @@ def decode(source: PathLike | np.ndarray) -> Image.Image:
         return _rgb(Image.fromarray(source))
     try:
         with Image.open(source, formats=FORMATS) as file:
+            if file.width * file.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             return _rgb(ImageOps.exif_transpose(file))
+    except Image.DecompressionBombError:
+        raise ZooError(f"The image {source} is over the limit of {MOST_PIXELS:,} pixels. Scale it down.") from None
     except Exception as error:  # Pillow's decoders raise many kinds
+        with contextlib.suppress(OSError), open(source, "rb") as raw:
+            check_genuine(Path(source), raw.read(512))
         raise ZooError(f"Cannot read the image {source}: {error}. Replace or remove it.") from None
 
 

@@ -91,6 +91,10 @@ class Tokenizer:
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **json.loads(self.settings), **ends}
         return {"tokenizer.json": self.definition or _bytes_definition(), "tokenizer_config.json": settings}
 
+    def gives_ids_of(self, other: "Tokenizer") -> bool:
+        """Its end-of-text may differ, as a chat model's does from its base's."""
+        return other.digest in (self.digest, dataclasses.replace(self, eot=other.eot).digest)
+
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, with no special tokens added."""
         return self.encode_batch([text])[0]
@@ -98,7 +102,8 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self.definition is None:
             return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
-        encodings = self._engine.encode_batch(list(texts), add_special_tokens=False)
+        encode = getattr(self._engine, "encode_batch_fast", self._engine.encode_batch)  # without offsets
+        encodings = encode(list(texts), add_special_tokens=False)
         return [np.asarray(encoding.ids, np.int32) for encoding in encodings]
 
     def decode(self, ids: Any) -> str:

@@ -58,6 +58,7 @@ class Layout:
     dtype: np.dtype  # the compute type
     params: Mapping[str, Placement] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     lengths: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False, repr=False)  # by logical axis
+    tokenizer: Any = dataclasses.field(default=None, compare=False, repr=False)  # the model's, for the data
     rules: Mapping[str, str | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property

@@ -54,7 +54,7 @@ def resolve(
     for tensor in tensors.values():
         lengths |= {a: max(n, lengths.get(a, 0)) for a, n in zip(tensor.axes, tensor.unpadded, strict=True) if a}
     dtype = _compute_type(dtype, mesh.devices.flat[0].platform)
-    return Layout(preset.name, mesh, preset.zero, dtype, params, lengths, rules)
+    return Layout(preset.name, mesh, preset.zero, dtype, params, lengths, rules=rules)
 
 
 def _check_devices(devices: Sequence[Any] | None) -> list[Any]:

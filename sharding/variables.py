@@ -26,14 +26,14 @@ def variables(model: Any, *filters: Any) -> dict[str, Any]:
 
 
 def matching(patterns: Iterable[str], paths: Iterable[str], kind: str) -> set[str]:
-    """The paths that a pattern matches, as a glob or as a regular expression found in them. Each must match some."""
+    """The paths that a pattern matches, as a glob or, failing that, as a regular expression found in them."""
     paths, found = list(paths), set()
     for pattern in patterns:
         if not isinstance(pattern, str) or not pattern:
             raise ZooError(f"A pattern is a text like 'attention' or 'blocks/*/kernel', not {pattern!r}.")
         own = set(fnmatch.filter(paths, pattern))
         with contextlib.suppress(re.error):
-            own.update(filter(re.compile(pattern).search, paths))
+            own = own or set(filter(re.compile(pattern).search, paths))
         if not own:
             raise ZooError(f"The pattern {pattern!r} matches no {kind}. The paths are: {', '.join(paths):.1500}.")
         found |= own
@@ -109,7 +109,9 @@ def layout_of(model: nnx.Module) -> Layout:
         raise ZooError(f"Expected a model from zoo.load or zoo.shard, but found a {type(model).__name__}.")
     params = variables(model, nnx.Param)
     layout = shared_layout(params.values())
-    return dataclasses.replace(layout, params={path: p.get_metadata("placement") for path, p in params.items()})
+    placements = {path: param.get_metadata("placement") for path, param in params.items()}
+    tokenizer = getattr(model, "tokenizer", None)
+    return dataclasses.replace(layout, params=placements, tokenizer=tokenizer if hasattr(tokenizer, "eot") else None)
 
 
 def shared_layout(params: Iterable[nnx.Variable]) -> Layout:

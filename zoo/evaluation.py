@@ -18,6 +18,7 @@ from zoo.sharding.variables import layout_of
 from zoo.sources import Source, SourceLike
 from zoo.training.feeds import open_feed
 from zoo.training.folder import read_config
+from zoo.training.setup import FINE_TUNING_LENGTH
 from zoo.training.trainer import Trainer
 
 USUAL_BATCH = 8
@@ -31,25 +32,27 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
     asked = EvalOptions.of(options)
     with together():
         found = Source.find(source, set or {}, asked.checkpoint, asked.pretrained)
-        data, split, seq_len = _what_to_read(found, asked)
+        split, reading = _what_to_read(found, asked)
+        if not reading["seq_len"] and getattr(found.config, "seq_len", 0) > FINE_TUNING_LENGTH:
+            reading["seq_len"] = FINE_TUNING_LENGTH
         model = found.abstract(asked.preset, dtype=asked.dtype)
         layout = layout_of(model)
         batch_size = asked.batch_size or dataclasses.replace(
             found.recipe, batch_size=min(found.recipe.batch_size, USUAL_BATCH)
         ).batch_for(layout.replicas * asked.microbatches)
-        feed = open_feed(found, TrainOptions(data=data, tokenizer=asked.tokenizer, seq_len=seq_len), None)
+        feed = open_feed(found, TrainOptions(tokenizer=asked.tokenizer, **reading), None)
         batches = feed.once(layout, batch_size, split)
     with compilation_cache(), contextlib.closing(batches):
         trainer = Trainer(found.fill(model), optax.identity(), microbatches=asked.microbatches, loss=found.loss)
         means = trainer.evaluate(batches)
-    count, result = round(means.pop("weight")), {"data": feed.data.name, "split": split}
+    count, result = round(means.pop("weight")), {"data": "; ".join(feed.notes), "split": split}
     if feed.inputs.image_size:
         return {**result, "images": count, **means}
     return {**result, "tokens": count, **means, "perplexity": math.exp(min(means["loss"], 700))}
 
 
-def _what_to_read(source: Source, asked: EvalOptions) -> tuple[str | None, str, int | None]:
-    """The data, its split and the sequence length."""
+def _what_to_read(source: Source, asked: EvalOptions) -> tuple[str, dict[str, Any]]:
+    """The split, and the options that say what to read and how."""
     if not source.checkpoint:
         raise ZooError(f"{source.name} has no trained weights. Give a run folder as SOURCE, or add --checkpoint.")
     path = absolute(source.checkpoint.path)
@@ -58,11 +61,12 @@ def _what_to_read(source: Source, asked: EvalOptions) -> tuple[str | None, str, 
         if isinstance(source.checkpoint, Checkpoint) and path.parent.name == STEPS
         else None
     )
-    seq_len = asked.seq_len or (run and run["seq_len"])
+    options = {name: getattr(asked, name) for name in ("data", "seq_len", "field", "encoding", "skip_broken")}
     if asked.data:
-        return asked.data, asked.split or "all", seq_len
+        return asked.split or "all", {**options, "seq_len": asked.seq_len or (run and run["seq_len"])}
     if not run:
         raise ZooError(f"{source.name} is not a run of `zoo train`, so it has no data of its own. Add --data.")
-    if run["val_data"] is None:
-        return run["data"], asked.split or "val", seq_len
-    return run["data" if asked.split == "train" else "val_data"], "all", seq_len
+    options = {name: value or run[name] for name, value in options.items()}
+    if not run["val_data"]:
+        return asked.split or "val", options
+    return "all", {**options, "data": run["data" if asked.split == "train" else "val_data"]}

@@ -40,14 +40,26 @@ class StepOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainOptions(StepOptions):
+class ReadOptions:
+    """How files of text are read."""
+
+    field: str | None = None
+    """The field or column that holds the text. Default: `text`, or the only one with text in it."""
+    encoding: str | None = None
+    """Of files without a byte-order mark, such as cp1252. Default: UTF-8."""
+    skip_broken: bool = False
+    """Count and skip broken records, rather than stop at the first."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(ReadOptions, StepOptions):
     preset: str = "ddp"
     """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
     dtype: str | None = None
     """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
-    data: str | None = None
-    """Text, examples or tokens (a file, folder or glob), class folders or an .npz. Default: Python's reference."""
-    val_data: str | None = None
+    data: tuple[str, ...] = ()
+    """Files, folders or globs of text, examples, tokens or images; PATH:WEIGHT mixes. Default: Python's reference."""
+    val_data: tuple[str, ...] = ()
     """Validation data. Default: a tenth of --data, at most 2M tokens."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
@@ -62,7 +74,7 @@ class TrainOptions(StepOptions):
     out: str | None = None
     """The run folder, local or gs://. The same command again resumes it. Default: runs/SOURCE."""
     steps: int | None = None
-    """The step to stop at. Default: the model's, or three epochs from a checkpoint."""
+    """The step to stop at. Default: the model's, or from a checkpoint three epochs if that is less."""
     lr: float | None = None
     """The peak learning rate. Default: the model's, or a tenth of it from a checkpoint without --lora."""
     warmup: int | None = None
@@ -104,19 +116,19 @@ class TrainOptions(StepOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvalOptions(StepOptions):
+class EvalOptions(ReadOptions, StepOptions):
     preset: str = "ddp"
     """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
     dtype: str | None = None
     """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
-    data: str | None = None
+    data: tuple[str, ...] = ()
     """What to evaluate on, as for `zoo train`. Default: the run's own validation data."""
     split: str | None = None
     """`val`, `train` or `all`. Default: all of --data."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
     seq_len: int | None = None
-    """Tokens in a sequence. Default: the run's, or the model's context."""
+    """Tokens in a sequence. Default: the run's, or the model's context up to 1,024."""
     microbatches: int = 1
     """Split each batch into this many parts."""
 

@@ -84,7 +84,9 @@ class Source:
             entry = _imported_entry(saved) if isinstance(saved, Pretrained) else _saved_entry(saved, overrides)
             name = name if name.startswith("hf:") else str(absolute(name))
         lora = LoRA.of(**saved.meta["lora"]) if isinstance(saved, Checkpoint) and saved.meta["lora"] else None
-        return cls(name, entry.config, entry.recipe, saved, lora=lora).override(overrides)
+        found = cls(name, entry.config, entry.recipe, saved, lora=lora).override(overrides)
+        _check_same_model(found, overrides)
+        return found
 
     def adapted(self, rank: int | None, alpha: float | None) -> "Source":
         """With LoRA of this rank. A checkpoint's own adapters go on being trained."""
@@ -223,6 +225,21 @@ def _saved_entry(saved: Checkpoint, overrides: Mapping[str, Any]) -> Entry:
     except (KeyError, TypeError) as error:
         raise ZooError(f"{saved.path} has a model config that this release cannot build: {error}.") from None
     return Entry(config, nearest(config).recipe)
+
+
+def _check_same_model(source: Source, overrides: Mapping[str, Any]) -> None:
+    """Some fields change the logits but no tensor's shape. Only an override may make those differ from the weights'."""
+    saved, ours = source.checkpoint, source.config.fields()
+    if isinstance(saved, Pretrained):  # its tensors do not show the heads
+        theirs, overrides = saved.config.fields(), {key: None for key in overrides if "heads" not in key}
+    else:
+        theirs = (saved.meta["model"] or {}).get("config", {}) if isinstance(saved, Checkpoint) else {}
+    for name in ours.keys() & theirs.keys() - overrides.keys():
+        if re.fullmatch("heads|norm_eps|activation|top_k|rope_.*", name) and ours[name] != theirs[name]:
+            raise ZooError(
+                f"The weights are of a model with {name}={theirs[name]}, and this one has {ours[name]}. "
+                "Give them as the source itself, which takes their config."
+            )
 
 
 def _imported_entry(saved: Pretrained) -> Entry:

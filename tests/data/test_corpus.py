@@ -1,21 +1,14 @@
 import json
 
-import numpy as np
 import pytest
-from helpers import write_tokenizer
+from helpers import tokens, write_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from zoo.data import Tokenizer
-from zoo.data import corpus as corpus_module
-from zoo.data.corpus import Corpus
+from zoo.data import Tokenizer, tokenizing
 
 TEXT = "Déjà vu 😀\n\nand again\n"
-
-
-def tokens(source, tokenizer=None):
-    return np.concatenate(Corpus.open(source, tokenizer).parts).tolist()
 
 
 def test_each_file_is_a_document_that_ends_in_0xff(tmp_path):
@@ -36,29 +29,6 @@ def test_bytes_round_trip_and_never_use_end_of_text(text):
 def test_text_as_windows_saves_it_gives_the_same_tokens(tmp_path, encoding, newline):
     (tmp_path / "a [1].txt").write_text(TEXT, encoding, newline=newline)
     assert tokens(tmp_path / "a [1].txt") == [*TEXT.encode(), 255]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", None, "does not exist"),
-        ("a.txt", b"", "is empty"),
-        ("a.txt", b"\xef\xbb\xbf", "is empty"),
-        ("a.txt", "one\ndéjà".encode("latin-1"), "line 2 has the byte 0xE9"),
-        ("a.txt", "text".encode("utf-16-le"), "byte 0x00"),
-        ("a.txt", "text".encode("utf-16")[:-1], "starts like utf-16"),
-        ("a.jsonl", b'{"text": "hi"}', "must be plain text"),
-        ("a.bin", b"abc", "odd number of bytes"),
-        ("a.bin", np.array([20240520, 1, 0], "<i4").tobytes(), "llm.c"),
-    ],
-)
-def test_a_file_that_cannot_be_read_rightly_is_refused(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setenv("ZOO_CACHE", str(tmp_path / "cache"))
-    if content is not None:
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(zoo.ZooError, match=message):
-        Corpus.open(tmp_path / name)
-    assert not list(tmp_path.glob("cache/tokens/*"))
 
 
 def test_text_is_tokenized_once_for_each_content_and_tokenizer(tmp_path, monkeypatch):
@@ -98,10 +68,19 @@ def test_cutting_a_long_document_changes_no_token(tmp_path, monkeypatch):
     """This tokenizer reads a whole line as one word, so only some of the spaces are safe places to cut."""
     split = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False}
     folder = write_tokenizer(tmp_path / "lines", ["a b c", "\n"], pre_tokenizer=split)
-    monkeypatch.setattr(corpus_module, "PIECE", 301)
+    monkeypatch.setattr(tokenizing, "PIECE", 301)
     (tmp_path / "a.txt").write_text("a b c\n" * 1000)
-    assert len(list(corpus_module._pieces(["a b c\n" * 1000], Tokenizer.load(folder)))) > 10
+    assert len(list(tokenizing.pieces(["a b c\n" * 1000], Tokenizer.load(folder)))) > 10
     assert tokens(tmp_path / "a.txt", folder) == [2, 3] * 1000 + [0]
+
+
+def test_a_document_without_spaces_is_cut_too_and_changes_no_token(tmp_path, monkeypatch):
+    pairs = {"type": "BPE", "vocab": {"<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3}, "merges": ["a b"]}
+    folder = write_tokenizer(tmp_path / "pairs", [], model=pairs)
+    monkeypatch.setattr(tokenizing, "PIECE", 301)
+    (tmp_path / "a.txt").write_text("ab" * 3000)
+    assert max(map(len, tokenizing.pieces(["ab" * 3000], Tokenizer.load(folder)))) < 700
+    assert tokens(tmp_path / "a.txt", folder) == [3] * 3000 + [0]
 
 
 @pytest.mark.slow

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import optax
 import pytest
-from helpers import abstract, tiny
+from helpers import abstract, tiny, write_tokenizer
 
 import zoo
 from zoo.cli import main
 from zoo.data import Tokenizer, global_to_host
+from zoo.data.chat import stop_tokens
 
 PAIRS = [("ab" * (i % 4) + "?", str(i * 37)) for i in range(20)]
 TEMPLATE = "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}.{% endfor %}{{ '<a>' if add_generation_prompt }}"
@@ -62,7 +63,14 @@ def test_messages_go_through_the_template_and_every_answer_counts(tmp_path):
     roles = ["system", "user", "assistant", "user", "assistant"]
     file = write(tmp_path / "a.jsonl", [{"messages": [{"role": r, "content": str(i)} for i, r in enumerate(roles)]}])
     batches = read(file, seq_len=32, tokenizer=Tokenizer().with_chat_template(TEMPLATE))
-    assert list(examples(batches)) == [(b"<s>0.<u>1.<a>2.<u>3.<a>4.", b"2.4.")]
+    assert list(examples(batches)) == [(b"<s>0.<u>1.<a>2.<u>3.<a>4.\xff", b"2.4.\xff")]
+
+
+def test_the_special_token_that_ends_a_turn_ends_generation_too(tmp_path):
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": 2, "content": "<end>", "special": True, **flags}]
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path / "words", ["<end>"], added_tokens=added))
+    assert stop_tokens(tokenizer.with_chat_template(TEMPLATE.replace("}}.{%", "}}<end>{%"))) == [0, 2]
 
 
 @pytest.mark.parametrize(

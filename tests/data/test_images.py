@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -130,3 +131,9 @@ def test_a_bad_npz_is_refused(tmp_path, content, message):
     np.savez(tmp_path / "a.npz", **content)
     with pytest.raises(zoo.ZooError, match=message):
         zoo.data.images(tmp_path / "a.npz", layout("ddp", 1), batch_size=1)
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 13000 13000 255\n")
+    with pytest.raises(zoo.ZooError, match="over the limit"), warnings.catch_warnings(action="ignore"):
+        pictures.decode(tmp_path / "a.pgm")

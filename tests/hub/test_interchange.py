@@ -115,6 +115,14 @@ def test_a_setting_that_is_not_implemented_or_does_not_fit_is_refused(copy, chan
         zoo.load(copy)
 
 
+def test_a_config_that_differs_from_the_weights_in_no_shape_is_refused_too(copy):
+    with pytest.raises(zoo.ZooError, match="heads=4, and this one has 2"):
+        zoo.load(copy, heads=2, kv_heads=1)
+    edit_config(copy, rope_theta=50)
+    with pytest.raises(zoo.ZooError, match="rope_theta=50"):
+        zoo.evaluate("llama-nano", checkpoint=copy, data=__file__)
+
+
 def test_a_tied_head_may_be_stored_but_must_be_the_embedding(copy):
     edit_tensors(copy, lambda x: x.update({"lm_head.weight": x["model.embed_tokens.weight"].copy()}))
     assert zoo.load(copy).head is None

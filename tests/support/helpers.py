@@ -9,6 +9,9 @@ import pytest
 from flax import nnx
 
 import zoo
+from zoo.data import Tokenizer
+from zoo.data.formats.base import Reading
+from zoo.data.texts import Mix
 from zoo.sharding.variables import assign, initialize, path_of, values
 from zoo.sources import Source
 from zoo.verification import RECORDER
@@ -99,3 +102,13 @@ def write_tokenizer(folder, words, **fields):
     folder.mkdir()
     (folder / "tokenizer.json").write_text(json.dumps({**definition, **fields}))
     return folder
+
+
+def opened(source, tokenizer=None, **reading):
+    (corpus,) = Mix.open(source, tokenizer and Tokenizer.load(tokenizer), Reading(**reading)).sources
+    return corpus
+
+
+def tokens(source, tokenizer=None, **reading):
+    corpus = opened(source, tokenizer, **reading)
+    return corpus.cut(0, len(corpus)).tolist()

@@ -26,7 +26,7 @@ from programs import collectives
 import zoo
 from zoo.cli import main
 from zoo.models.adapters import LoRA, attach
-from zoo.sharding.variables import assign, values
+from zoo.sharding.variables import assign, matching, values
 
 
 def adapted(*arguments, **config):
@@ -90,6 +90,10 @@ def test_frozen_weights_stay_and_have_no_optimizer_state():
     assert sum(x.size for x in jax.tree.leaves(trainer.opt_state)) == 1 + 2 * sum(before[path].size for path in trained)
 
 
+def test_a_glob_is_not_read_as_a_regular_expression_too():
+    assert matching(["blocks/mlp/*"], ["blocks/mlp/up", "blocks/mlp_norm/scale"], "path") == {"blocks/mlp/up"}
+
+
 def test_no_gradient_of_a_frozen_weight_is_reduced():
     model = abstract("ddp")
     attach(model, LoRA.of(4))
@@ -140,7 +144,7 @@ def test_a_lora_run_resumes_pins_its_base_and_exports_merged(corpus, tmp_path, c
     trainer = zoo.Trainer(tiny("fsdp", vocab_size=256), optax.sgd(0.1))
     trainer.save(tmp_path / "base")
     run = tmp_path / "run"
-    command = ["train", f"{tmp_path}/base/checkpoints/0", "--lora", "2", "--data", str(corpus), "--out", str(run)]
+    command = ["train", f"{tmp_path}/base", "--lora", "2", "--data", str(corpus), "--out", str(run)]
     assert main([*command, "--preset", "fsdp", "--steps", "3"]) == 0
     assert "LoRA of rank 2" in (out := capsys.readouterr().out)
     trainer.step(make_batch())
@@ -148,7 +152,10 @@ def test_a_lora_run_resumes_pins_its_base_and_exports_merged(corpus, tmp_path, c
     assert saved(tmp_path / "base") == [0, 1]
     assert main([*command, "--preset", "fsdp", "--steps", "6"]) == 0
     assert metrics(run)[-1]["val_loss"] < float(out.split("at first")[1].split()[1])
+    assert json.loads((run / "checkpoints/6/meta/metadata").read_text())["base"]["address"].endswith("/0")
     assert main([*command, "--lora", "4"]) == 2
+    (tmp_path / "moved").mkdir()
+    run, _ = (path.rename(tmp_path / "moved" / path.name) for path in (run, tmp_path / "base"))
     assert main(["export", str(run), str(tmp_path / "merged")]) == 0
     capsys.readouterr()
     assert main(["eval", str(tmp_path / "merged"), "--data", str(corpus), "--split", "val", "--json"]) == 0

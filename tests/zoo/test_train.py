@@ -15,8 +15,8 @@ SMALL = ["--set", "layers=1", "width=32", "--set", "seq_len=16", "dropout=0.1", 
 
 
 def command(corpus, out, *more):
-    flags = ["--data", str(corpus), "--out", str(out), "--preset", "fsdp", "--steps", "12", "--save-every", "5"]
-    return ["train", "gpt-nano", *SMALL, *flags, *more]
+    flags = ["--out", str(out), "--preset", "fsdp", "--steps", "12", "--save-every", "5"]
+    return ["train", "gpt-nano", *SMALL, *flags, *(() if "--data" in more else ("--data", str(corpus))), *more]
 
 
 @pytest.fixture(scope="module")

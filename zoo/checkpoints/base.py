@@ -1,10 +1,12 @@
 """A LoRA checkpoint leaves out the frozen weights, and names the base that has them."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from etils import epath
 from flax import nnx
 
 from zoo.checkpoints import folders
@@ -33,7 +35,7 @@ class Base:
     def __init__(self) -> None:
         self._checksums: dict[str, dict[str, int]] = {}  # by address and path
 
-    def holds(self, model: nnx.Module, found: Mapping[str, int]) -> dict[str, Any] | None:
+    def holds(self, model: nnx.Module, found: Mapping[str, int], checkpoint: epath.Path) -> dict[str, Any] | None:
         address, frozen = provenance_of(model).address, _frozen(model)
         if not address or not frozen:
             return None
@@ -43,9 +45,17 @@ class Base:
                 read = open_base(address, model)
                 for path, x in frozen.items():
                     known |= checksums(read({path: x}))[0]
-                folders.pin(address)
-        paths = [path for path in frozen if self._checksums[address].get(path) == found[path]]
-        return {"address": address, "paths": paths} if paths else None
+        if not (paths := [path for path in frozen if self._checksums[address].get(path) == found[path]]):
+            return None
+        folders.pin(address)
+        local = os.path.isabs(address) and not folders.is_remote(checkpoint)
+        return {"address": address, "relative": os.path.relpath(address, checkpoint) if local else None, "paths": paths}
+
+
+def locate(base: Mapping[str, Any], checkpoint: epath.Path) -> str:
+    """Beside the checkpoint if the two were moved together, and otherwise where it was."""
+    moved = base["relative"] and os.path.normpath(checkpoint / base["relative"])
+    return moved if moved and os.path.exists(moved) else base["address"]
 
 
 def _frozen(model: nnx.Module) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
-from zoo.checkpoints.base import open_base
+from zoo.checkpoints.base import locate, open_base
 from zoo.checkpoints.checksums import checksums, digest
 from zoo.checkpoints.folders import STEPS, absolute, saved_steps, step_path
 from zoo.cluster.lockstep import spans_hosts, together
@@ -71,11 +71,13 @@ class Checkpoint:
     @classmethod
     def at(cls, path: epath.Path) -> "Checkpoint":
         meta = _read_json(path / "meta")
-        if isinstance(meta.get("format"), int) and meta["format"] > FORMAT:
+        stored = meta.pop("digest", None)
+        flipped = stored == digest({**meta, "format": FORMAT})  # then the number itself is the damage
+        if isinstance(meta.get("format"), int) and meta["format"] > FORMAT and not flipped:
             raise ZooError(
                 f"{path} has format {meta['format']}, and this release reads up to {FORMAT}. Upgrade nnx-zoo."
             )
-        if meta.pop("digest", None) != digest(meta):
+        if stored != digest(meta):
             raise DamagedError(f"{path / 'meta'} is damaged, or is not the zoo's: it does not match its checksum.")
         return cls(path, meta)
 
@@ -88,7 +90,7 @@ class Checkpoint:
         return tuple(self.meta.get("classes") or ()) or None
 
     def provenance(self) -> Provenance:
-        address = self.meta["base"]["address"] if self.meta["base"] else str(self.path)
+        address = locate(self.meta["base"], self.path) if self.meta["base"] else str(self.path)
         return Provenance.of(address, self.meta["original"], self.classes())
 
     def tokenizer(self) -> Tokenizer | None:
@@ -125,7 +127,7 @@ class Checkpoint:
     def _read_base(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
         if not like:
             return {}
-        address = self.meta["base"]["address"]
+        address = locate(self.meta["base"], self.path)
         try:
             arrays = open_base(address, model)(like)
             found, _ = checksums(arrays)

@@ -10,9 +10,9 @@ from zoo.errors import ZooError
 from zoo.files import PathLike
 
 
-def best(run: PathLike) -> tuple[int, float] | None:
-    """The step and the validation loss of the checkpoint with the lowest."""
-    return _lowest(_losses(run))
+def best(run: PathLike, last: int) -> tuple[int, float] | None:
+    """The step and the validation loss of the checkpoint with the lowest, up to the step `last`."""
+    return _lowest({step: loss for step, loss in _losses(run).items() if step <= last})
 
 
 def prune(run: PathLike, keep: int) -> None:

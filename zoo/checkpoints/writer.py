@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 import time
@@ -51,7 +52,13 @@ class Writer:
         groups = {"weights": values(model, WEIGHTS), **{name: x for name, x in (training or {}).items() if x}}
         self._shared = spans_hosts(groups)
         tokenizer = tokenizer or (model.tokenizer if is_zoo_model(model) else None)  # type: ignore[attr-defined]
-        items = _items(model, groups, tokenizer and dataclasses.asdict(tokenizer), self._base, facts)
+        items = _items(
+            model,
+            groups,
+            tokenizer and dataclasses.asdict(tokenizer),
+            functools.partial(self._base.holds, model, checkpoint=path),
+            facts,
+        )
         check_writable(path.parent, self._shared)
         hosts = ocp.options.MultiprocessingOptions() if self._shared else on_this_host()
         orbax = ocp.AsyncCheckpointer(_handler(groups, items, hosts), TIMEOUT_S, multiprocessing_options=hosts)
@@ -102,7 +109,11 @@ class Writer:
 
 
 def _items(
-    model: nnx.Module, groups: Mapping[str, Arrays], tokenizer: Any, base: Base, facts: Mapping[str, Any]
+    model: nnx.Module,
+    groups: Mapping[str, Arrays],
+    tokenizer: Any,
+    in_base: Callable[..., Any],
+    facts: Mapping[str, Any],
 ) -> dict[str, Any]:
     sums = {name: checksums(arrays) for name, arrays in groups.items()}
     if broken := sorted(set(sums["weights"][1]) & set(values(model, nnx.Param))):
@@ -116,7 +127,7 @@ def _items(
         "checksums": {name: totals for name, (totals, _) in sums.items()},
         "tokenizer": tokenizer and digest(tokenizer),
         "lora": (settings := lora_of(model)) and dataclasses.asdict(settings),
-        "base": (held := base.holds(model, sums["weights"][0])),
+        "base": (held := in_base(sums["weights"][0])),
         "original": provenance_of(model).original,
         **facts,
         "classes": facts.get("classes") or provenance_of(model).classes,

@@ -11,9 +11,9 @@ from rich.filesize import decimal
 
 import zoo
 from zoo.cli.hosts import prints
-from zoo.cli.parsing import Bench, Eval, Export, Generate, List, Predict, Train, Verify, overrides
+from zoo.cli.parsing import Bench, Eval, Export, Generate, List, Predict, Prepare, Train, Verify, overrides
 from zoo.models.registry import MODELS
-from zoo.options import BenchOptions, EvalOptions, TrainOptions, VerifyOptions
+from zoo.options import BenchOptions, EvalOptions, ReadOptions, TrainOptions, VerifyOptions
 from zoo.sharding.presets import PRESETS, spell
 
 Rows = list[dict[str, Any]]
@@ -28,6 +28,7 @@ def run(command: Any) -> int:
         Eval: _eval,
         Generate: _generate,
         Export: _export,
+        Prepare: _prepare,
         Predict: _predict,
         Bench: _bench,
         Verify: _verify,
@@ -70,7 +71,22 @@ def _train(command: Train) -> int:
 
 def _eval(command: Eval) -> int:
     result = zoo.evaluate(command.source, set=overrides(command.set), **_options(command, EvalOptions))
-    if command.json:
+    return _report(result, command.json)
+
+
+def _prepare(command: Prepare) -> int:
+    result = zoo.data.prepare(command.files, command.out, command.tokenizer, **_options(command, ReadOptions))
+    if not command.json:
+        result = {
+            name: value
+            for name, value in {**result, "passed_over": ", ".join(result["passed_over"][:10])}.items()
+            if value
+        }
+    return _report(result, command.json)
+
+
+def _report(result: dict[str, Any], as_json: bool) -> int:
+    if as_json:
         print(json.dumps(result))
         return 0
     for name, value in result.items():

@@ -9,7 +9,7 @@ import tyro
 from tyro.conf import Positional, UseAppendAction, arg
 
 from zoo.errors import ZooError, unknown
-from zoo.options import BenchOptions, EvalOptions, TrainOptions, VerifyOptions
+from zoo.options import BenchOptions, EvalOptions, ReadOptions, TrainOptions, VerifyOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,6 +128,20 @@ class Export(HostFlags):
     """How the weights are held meanwhile. It does not change the files."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prepare(ReadOptions):
+    """Tokenize text once, into a folder that --data reads."""
+
+    files: Annotated[Positional[list[str]], arg(metavar="SRC...")]
+    """Files, folders or globs: plain text, JSON, CSV, TSV, Parquet or ArrayRecord."""
+    out: str
+    """The folder to create."""
+    tokenizer: str = "bytes"
+    """`bytes`, a Hugging Face name or a tokenizer.json."""
+    json: bool = False
+    """Print JSON alone on standard output."""
+
+
 COMMANDS: dict[str, Any] = {
     "list": List,
     "train": Train,
@@ -135,15 +149,18 @@ COMMANDS: dict[str, Any] = {
     "generate": Generate,
     "predict": Predict,
     "export": Export,
+    "prepare": Prepare,
     "bench": Bench,
     "verify": Verify,
 }
+LISTS = ("--data", "--val-data", "--freeze", "--presets")
 STYLE = (tyro.conf.DisallowNone,)
 
 
 def parse(arguments: list[str]) -> Any:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
         raise unknown("command", arguments[0], COMMANDS)
+    arguments = _gathered(arguments)
     about = "Flax NNX models that train under any parallelism."
     command = tyro.extras.subcommand_cli_from_dict(
         COMMANDS, args=arguments or ["--help"], prog="zoo", description=about, config=STYLE
@@ -156,6 +173,24 @@ def parse(arguments: list[str]) -> Any:
     defaults = tyro.cli(kind, args=[str(table.get("source", kind.source)), *flags], prog=str(path), config=STYLE)
     command = tyro.cli(kind, args=arguments[1:], default=defaults, config=STYLE)
     return dataclasses.replace(command, set=[table.get("set", {}), *command.set])
+
+
+def _gathered(arguments: list[str]) -> list[str]:
+    """With each repeated list flag as one, since the parser would keep only its last values."""
+    groups: list[list[str]] = [[]]
+    for argument in arguments:
+        flag, equals, value = argument.partition("=")
+        if (flag := flag.replace("_", "-")) in LISTS:
+            groups.append([flag, *[value] * bool(equals)])
+        elif argument.startswith("--"):
+            groups.append([argument])
+        else:
+            groups[-1].append(argument)
+    for flag in LISTS:
+        if own := [group for group in groups if group[:1] == [flag]]:
+            own[0] += [value for group in own[1:] for value in group[1:]]
+            groups = [group for group in groups if group is own[0] or group[:1] != [flag]]
+    return [argument for group in groups for argument in group]
 
 
 def overrides(groups: list[Any]) -> dict[str, Any]:

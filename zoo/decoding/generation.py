@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from zoo.cluster.lockstep import exchange
 from zoo.data.batch import check_length, check_tokens
-from zoo.data.chat import render
+from zoo.data.chat import render, stop_tokens
 from zoo.data.tokenizer import Tokenizer
 from zoo.decoding.loop import Decoding
 from zoo.decoding.sampling import Sampler
@@ -53,7 +54,11 @@ def generate(
     if texts and tokenizer is None and model.config.vocab_size != (tokenizer := Tokenizer()).vocab_size:
         raise ZooError("This model has no tokenizer. Name one with tokenizer= or --tokenizer, or give token ids.")
     rows = [_ids(model, prompt, tokenizer, chat) for prompt in prompts]
-    stops = _stops(model, tokenizer) if stop is None else [check_int("A stop token", x, least=0) for x in stop]
+    stops = (
+        _stops(model, tokenizer)
+        if stop is None
+        else [check_int("A stop token", x, least=0) for x in np.ravel(stop).tolist()]
+    )
     known = min(model.config.vocab_size, tokenizer.vocab_size) if texts and tokenizer else model.config.vocab_size
     outputs = [
         _Output(ids, tokenizer if isinstance(prompt, str) else None) for ids, prompt in zip(rows, prompts, strict=True)
@@ -84,11 +89,12 @@ class _Output:
 
 def _fill(decoding: Decoding, outputs: list[_Output], context: int, most: int, stops: list[int], stream: Any) -> None:
     """A row that has filled the model's context starts again from the latter half of it."""
+    stride = 1 if any(exchange(bool(stream), decoding.layout.spans_hosts)) else None
     while most and not all(output.ended for output in outputs):
         windows = [(o.prompt + o.new)[-(context + 1) // 2 :] if o.new else o.prompt for o in outputs]
         room = [context + 1 - len(window) for window in windows]
         budgets = [0 if o.ended else min(most - len(o.new), n) for o, n in zip(outputs, room, strict=True)]
-        for pieces in decoding.run(windows, budgets, [len(o.new) for o in outputs], 1 if stream else None):
+        for pieces in decoding.run(windows, budgets, [len(o.new) for o in outputs], stride):
             for row, (output, piece) in enumerate(zip(outputs, pieces, strict=True)):
                 output.new += [token for token in piece if token not in stops]
                 output.ended |= len(output.new) == most or any(token in stops for token in piece)
@@ -109,4 +115,6 @@ def _ids(model: Decoder, prompt: Any, tokenizer: Any, chat: bool) -> list[int]:
 def _stops(model: Decoder, tokenizer: Tokenizer | None) -> list[int]:
     original = model.provenance.original
     named = {**original.get("config", {}), **original.get("generation", {})}.get("eos_token_id")
-    return sorted({*([] if named is None else np.ravel(named).tolist()), *([tokenizer.eot] if tokenizer else [])})
+    return sorted(
+        {*([] if named is None else np.ravel(named).tolist()), *(stop_tokens(tokenizer) if tokenizer else [])}
+    )

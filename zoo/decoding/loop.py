@@ -38,16 +38,16 @@ class State(NamedTuple):
 
 class Decoding:
     def __init__(self, model: Any, sampler: Sampler, stops: Sequence[int], seed: int, vocab_size: int) -> None:
-        self._model, self._layout, self._seed = model, layout_of(model), seed
+        self._model, self.layout, self._seed = model, layout_of(model), seed
         self._blocks = unstack(model.blocks)
-        self._settings = self._layout, sampler, tuple(stops), vocab_size
+        self._settings = self.layout, sampler, tuple(stops), vocab_size
 
     def run(
         self, prompts: Sequence[Sequence[int]], budgets: Sequence[int], before: Sequence[int], stride: int | None
     ) -> Iterator[list[list[int]]]:
         """Each row's new tokens, `stride` at a time or all at once. A row ends with a stop token, or its budget."""
         count, longest = len(prompts), max(map(len, prompts))
-        size, width = _up(count, self._layout.replicas), _up(longest, 16 if longest < BUCKET else BUCKET)
+        size, width = _up(count, self.layout.replicas), _up(longest, 16 if longest < BUCKET else BUCKET)
         ids, numbers = np.zeros((size, width), np.int32), np.zeros((4, size), np.int32)
         for row, prompt in enumerate(prompts):
             ids[row, width - len(prompt) :] = prompt

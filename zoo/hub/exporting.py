@@ -18,6 +18,7 @@ from flax import nnx
 
 from zoo.checkpoints.reader import weight_shapes
 from zoo.cluster.lockstep import on_first, together
+from zoo.data.chat import stop_tokens
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, unknown
 from zoo.files import PathLike
@@ -41,6 +42,8 @@ def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike
         raise ZooError(f"A {type(model).__name__} has no counterpart in transformers or timm. Use zoo.save.")
     folder, original = check_target(path, dtype, layout.spans_hosts), model.provenance.original
     tokenizer = model.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
+    if tokenizer and tokenizer.vocab_size > getattr(model.config, "vocab_size", 0):
+        raise ZooError(f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, more than this model knows.")
     if isinstance(model.config, MixerConfig):
         kind, config = "mixer", mixers.write_config(model.config, model.provenance.classes)
     else:
@@ -115,8 +118,9 @@ def _decoder_files(
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer and tokenizer.eot)
     config = {**ends, **config, "dtype": widest, "torch_dtype": widest}
     generation = original.get("generation") or {key: config[key] for key in ends}
-    if tokenizer and tokenizer.eot not in (stops := np.ravel(generation.get("eos_token_id", [])).tolist()):
-        generation = {**generation, "eos_token_id": [*filter(lambda x: x is not None, stops), tokenizer.eot]}
+    stops = [token for token in np.ravel(generation.get("eos_token_id", [])).tolist() if token is not None]
+    if tokenizer and (others := [token for token in stop_tokens(tokenizer) if token not in stops]):
+        generation = {**generation, "eos_token_id": stops + others}
     return {"config.json": config, "generation_config.json": generation, **(tokenizer.files() if tokenizer else {})}
 
 

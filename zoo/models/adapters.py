@@ -32,7 +32,7 @@ class LoRA:
     def of(cls, rank: int, alpha: float | None = None, targets: str | Iterable[str] = ()) -> "LoRA":
         rank = check_int("LoRA's rank", rank)
         check_number("LoRA's alpha", alpha := 2.0 * rank if alpha is None else alpha)
-        return cls(rank, float(alpha), (targets,) if isinstance(targets, str) else tuple(targets))
+        return cls(rank, float(alpha), (targets,) if isinstance(targets, str) else tuple(targets or ()))
 
     @property
     def scale(self) -> float:

@@ -1,6 +1,7 @@
 """The data of a run, text or images, and how a new model is fitted to it."""
 
 import dataclasses
+import os
 import pydoc_data.topics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from zoo.data.batches import Batches
-from zoo.data.corpus import Corpus, holds_tokens
-from zoo.data.documents import find_files, read_text
-from zoo.data.examples import Examples
+from zoo.data.corpus import Corpus
+from zoo.data.formats.base import Reading
+from zoo.data.formats.streams import read_small
+from zoo.data.texts import Mix, chosen_tokenizer, text
 from zoo.data.tokenizer import Tokenizer
-from zoo.data.windows import open_text, text
 from zoo.errors import ZooError
 from zoo.models.config import DecoderConfig, MixerConfig
 from zoo.options import TrainOptions
@@ -59,12 +60,25 @@ def open_feed(source: Source, options: TrainOptions, overrides: Mapping[str, Any
 
 
 def _text(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
-    files, val_files = (None if path is None else find_files(path) for path in (options.data, options.val_data))
-    tokenizer, notes = _tokenizer(source, inputs, options, needed=not (files and holds_tokens(files))), []
-    if tokenizer and options.chat_template:
-        tokenizer = tokenizer.with_chat_template("".join(read_text(Path(options.chat_template).expanduser())))
-    if tokenizer is None and val_files and not holds_tokens(val_files):
-        raise ZooError(f"--data holds tokens and {options.val_data} holds text. Name the tokenizer in --tokenizer.")
+    reading = Reading(options.field, options.encoding, options.skip_broken)
+    tokenizer = chosen_tokenizer(options.tokenizer, source.checkpoint.tokenizer() if source.checkpoint else None)
+    default = "bytes" if source.checkpoint else source.recipe.tokenizer
+    if options.chat_template:
+        template = read_small(Path(options.chat_template).expanduser())
+        tokenizer = (tokenizer or Tokenizer.load(default)).with_chat_template(template)
+    guessed = tokenizer is None
+    mix = (
+        Mix.open(options.data, tokenizer, reading, default)
+        if options.data
+        else _reference_text(tokenizer or Tokenizer.load(default))
+    )
+    tokenizer = mix.tokenizer
+    if guessed and source.checkpoint and tokenizer == Tokenizer() and inputs.outputs != Tokenizer().vocab_size:
+        raise ZooError("The checkpoint holds no tokenizer. Name the one that it was trained with in --tokenizer.")
+    held_out = Mix.open(options.val_data, tokenizer, reading) if options.val_data else None
+    if held_out and held_out.tokenizer and tokenizer is None:
+        raise ZooError(f"--data holds tokens and {held_out.name} holds text. Name the tokenizer in --tokenizer.")
+    notes = [note for data in filter(None, (mix, held_out)) for note in data.describe(inputs.seq_len or 0)]
     if tokenizer and tokenizer.vocab_size > inputs.outputs:
         if source.checkpoint or "vocab_size" in (overrides or {}) or not isinstance(source.config, DecoderConfig):
             raise ZooError(
@@ -74,49 +88,25 @@ def _text(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapp
         source = source.override({"vocab_size": tokenizer.vocab_size})
         inputs = source.inputs(options.seq_len)
         notes.append(f"vocab_size is raised to {tokenizer.vocab_size:,} for the tokenizer {tokenizer.name}")
-    corpus = open_text(files, tokenizer) if files else _reference_text(tokenizer or Tokenizer())
-    held_out = open_text(val_files, tokenizer) if val_files else None
-    for data in filter(None, (held_out, corpus)):
-        about = (
-            data.describe(inputs.seq_len or 0) if isinstance(data, Examples) else f"{data.name}, {len(data):,} tokens"
-        )
-        notes.insert(0, about + (f" ({tokenizer.name})" if tokenizer else ""))
-    return Feed(source, inputs, text, corpus, held_out, {"seq_len": inputs.seq_len}, notes)
+    return Feed(source, inputs, text, mix, held_out, {"seq_len": inputs.seq_len}, notes)
 
 
-def _tokenizer(source: Source, inputs: Inputs, options: TrainOptions, needed: bool) -> Tokenizer | None:
-    """The one asked for, the checkpoint's, or the recipe's. Token files need none."""
-    saved = source.checkpoint.tokenizer() if source.checkpoint else None
-    if options.tokenizer is not None:
-        asked = Tokenizer.load(options.tokenizer)
-        if saved and saved.digest != dataclasses.replace(asked, eot=saved.eot).digest:
-            raise ZooError(
-                f"The checkpoint was trained with the tokenizer {saved.name}, not {asked.name}. Leave it out."
-            )
-        return asked
-    if saved or not needed:
-        return saved
-    if source.checkpoint and inputs.outputs != Tokenizer().vocab_size:
-        raise ZooError("The checkpoint holds no tokenizer. Name the one that it was trained with in --tokenizer.")
-    return Tokenizer.load("bytes" if source.checkpoint else source.recipe.tokenizer)
-
-
-def _reference_text(tokenizer: Tokenizer) -> Corpus:
+def _reference_text(tokenizer: Tokenizer) -> Mix:
     """The default data, which every Python installation has. Some topics share one text."""
     documents = tokenizer.encode_batch(list(dict.fromkeys(pydoc_data.topics.topics.values())))
     tokens = np.concatenate([np.append(ids, tokenizer.eot) for ids in documents])
-    return Corpus("Python's reference text (pydoc_data)", (tokens,), tokenizer)
+    return Mix([Corpus("Python's reference text (pydoc_data)", [tokens], tokenizer)], [1], tokenizer)
 
 
 def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
     from zoo.data.labelled import ImageSet, images  # needs Pillow
 
-    if options.data is None or options.tokenizer is not None:
+    if not options.data or options.tokenizer is not None:
         raise ZooError(
             f"{source.name} takes images: give --data a folder of class folders or an .npz, and no tokenizer."
         )
-    found = ImageSet.open(options.data)
-    held_out = None if options.val_data is None else ImageSet.open(options.val_data).with_classes(found.classes)
+    found = ImageSet.open(_one(options.data))
+    held_out = ImageSet.open(_one(options.val_data)).with_classes(found.classes) if options.val_data else None
     notes = [f"{found.name}, {len(found.labels):,} images in {len(found.classes)} classes"]
     if overrides is None:
         found = found.with_classes((source.checkpoint and source.checkpoint.classes()) or found.classes)
@@ -133,3 +123,11 @@ def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Ma
         )
     settings = {"image_size": inputs.image_size, "crop": options.crop, "flip": options.flip}
     return Feed(source, inputs, images, found, held_out, settings, notes)
+
+
+def _one(paths: Any) -> Any:
+    if isinstance(paths, list | tuple) and len(paths) == 1:
+        return paths[0]
+    if not isinstance(paths, str | os.PathLike):
+        raise ZooError("Images come from one folder of class folders, or from one .npz file.")
+    return paths

@@ -100,7 +100,7 @@ class _Run:
         self._setup, self._trainer, self._display = setup, trainer, display
         self._position = setup.batches.get_state()  # as of the last step; the batches themselves are ahead of it
         self._saved, self._overdue = trainer.steps, False
-        self._best = on_first(lambda: best(setup.folder.path))
+        self._best = on_first(lambda: best(setup.folder.path, trainer.steps))
 
     def to_the_end(self) -> None:
         setup, trainer, display = self._setup, self._trainer, self._display

@@ -1,6 +1,7 @@
 """The pure functions that the trainer compiles."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,9 @@ def default_loss(model: Any, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
         check_fields(batch)
     if hasattr(model, "loss"):
         return model.loss(batch)
+    parameters = inspect.signature(model).parameters.values()
+    if "segments" in batch and not any(p.name == "segments" or p.kind == p.VAR_KEYWORD for p in parameters):
+        raise ZooError(f"These examples are packed, so {type(model).__name__} must take segments= to keep them apart.")
     logits = model(batch["inputs"], **({"segments": batch["segments"]} if "segments" in batch else {}))
     targets = batch["targets"]
     if logits.shape[:-1] != targets.shape:

@@ -19,6 +19,7 @@ from zoo.cluster.lockstep import on_first, spans_hosts, together
 from zoo.errors import DamagedError, ZooError
 from zoo.files import PathLike
 from zoo.models.adapters import LoRA, lora_of
+from zoo.models.provenance import Provenance
 from zoo.sharding.variables import assign, is_key, path_of, values
 
 
@@ -118,6 +119,8 @@ class Saves:
                 read["random"][name] = jax.random.wrap_key_data(read["random"][name], impl=jax.random.key_impl(x))
         assign(model, {**read["weights"], **read["random"]})
         opt_state = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], opt_state)
+        if saved.meta["base"] and isinstance(getattr(model, "provenance", None), Provenance):
+            model.provenance = saved.provenance()  # type: ignore[attr-defined]  # its source may have moved on
         self._ours[saved.path.parent.parent] = {saved.meta["step"]}
         self._remember(opt_state, saved.meta["data"])
         return saved.meta["step"], opt_state

@@ -59,7 +59,7 @@ def prepare_on_every_host(name: SourceLike, options: TrainOptions, overrides: Ma
         key: value for key, value in setup.record["options"].items() if key not in ("data", "val_data", "chat_template")
     }
     weights = provenance_of(setup.model).address
-    facts = {**setup.record["identity"], **shared, "validation": setup.validation.get_state(), "weights": weights}
+    facts = {**setup.record["identity"], **shared, "weights": weights}
     first, *others = exchange(json.loads(json.dumps(facts, default=str)))
     for index, other in enumerate(others, 1):
         if changes := differences(first, other):
@@ -123,6 +123,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         **{f"model.{key}": value for key, value in config.items() if key not in source.config.tuning},
         **{key: value for key, value in batches.get_state().items() if key != "step"},
         **{key: getattr(options, key) for key in ("checkpoint", "pretrained", "freeze", "lr", "weight_decay", "clip")},
+        "validation": validation.get_state()["corpus"],  # or the best checkpoint would be that of other data
         "lora": source.lora and dataclasses.asdict(source.lora),
     }
     folder.check_same_run(identity)
@@ -147,7 +148,9 @@ def _anchored(paths: Any) -> Any:
     """So that `zoo eval` finds a run's data from any working folder."""
     if isinstance(paths, str | os.PathLike):
         return os.path.abspath(os.path.expanduser(paths))
-    return paths and list(map(_anchored, paths))
+    if isinstance(paths, Mapping):
+        return [f"{_anchored(path)}:{weight}" for path, weight in paths.items()]
+    return list(map(_anchored, paths or ()))
 
 
 def _default_out(source: Source) -> Path:

@@ -1,0 +1,106 @@
+"""How fast token files are opened and batched, and how fast and in how much memory text is tokenized."""
+
+import argparse
+import itertools
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grain
+import jax
+import numpy as np
+import tokenizers
+
+import zoo
+
+SEQ_LEN, BATCH, ROUNDS = 1024, 64, 7
+
+
+def peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+def seconds(action) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def compare(units: float, ours, theirs, name: str) -> None:
+    pairs = [(seconds(ours), seconds(theirs)) for _ in range(1 + ROUNDS)][1:]
+    rates = [units / statistics.median(side) / 1e6 for side in zip(*pairs, strict=True)]
+    ratio = statistics.median(other / own for own, other in pairs)
+    print(f"million tokens/s: zoo {rates[0]:.2f}, {name} {rates[1]:.2f}; ratio {ratio:.2f}")
+
+
+def layout():
+    return zoo.layout_of(zoo.load("gpt-nano", layers=1, width=4, vocab_size=50257))
+
+
+def huge(folder: Path) -> None:
+    with open(folder / "a.bin", "wb") as file:
+        file.truncate(2 * 10**10)
+    text, where, idle = zoo.data.text, layout(), peak()
+    for step in (0, 10**6):
+        start = time.perf_counter()
+        batches = text(folder / "a.bin", where, seq_len=SEQ_LEN, batch_size=BATCH)
+        batches.set_state({**batches.get_state(), "step": step})
+        jax.block_until_ready(next(batches))
+        print(f"step {step:,}: {time.perf_counter() - start:.2f} s, {peak() - idle:.0f} MB above idle")
+
+
+def batching(folder: Path) -> None:
+    np.random.default_rng(0).integers(50257, size=10**8, dtype="<u2").tofile(folder / "a.bin")
+    ids, count = np.asarray(np.memmap(folder / "a.bin", "<u2", "r")), 300
+    windows = grain.MapDataset.range((len(ids) - 1) // SEQ_LEN).shuffle(0).repeat()
+    rows = windows.map(lambda i: ids[i * SEQ_LEN : (i + 1) * SEQ_LEN + 1].astype(np.int32)).batch(BATCH)
+    bare = iter(rows.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
+    ours = zoo.data.text(folder / "a.bin", layout(), seq_len=SEQ_LEN, batch_size=BATCH)
+
+    def drain(batches):
+        return lambda: all(x is not None for x in itertools.islice(batches, count))
+
+    compare(count * BATCH * SEQ_LEN, drain(ours), drain(bare), "bare Grain")
+
+
+def write_documents(text: Path, file: Path, copies: int) -> list[str]:
+    content = text.read_text()
+    documents = [content[start : start + 4000] for start in range(0, len(content), 4000)]
+    with file.open("w") as out:
+        for _ in range(copies):
+            out.writelines(json.dumps({"text": document}) + "\n" for document in documents)
+    return documents * copies
+
+
+def preparing(folder: Path, text: Path) -> None:
+    documents, tokenizer = write_documents(text, folder / "a.jsonl", 8), zoo.data.Tokenizer.load("gpt2")
+    engine, outs = tokenizers.Tokenizer.from_str(tokenizer.definition), (folder / str(n) for n in itertools.count())
+
+    def ours():
+        return zoo.data.prepare(folder / "a.jsonl", next(outs), tokenizer)
+
+    compare(ours()["tokens"], ours, lambda: engine.encode_batch_fast(documents), "encode_batch_fast")
+    for copies in (10, 100):
+        write_documents(text, folder / "b.jsonl", copies)
+        subprocess.run([sys.executable, __file__, "once", folder / "b.jsonl"], check=True)
+
+
+def once(folder: Path, file: Path) -> None:
+    prepare, tokenizer = zoo.data.prepare, zoo.data.Tokenizer.load("gpt2")
+    spent = seconds(lambda: prepare(file, folder / "out", tokenizer))
+    high = next(line.split()[1] for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
+    print(f"{file.stat().st_size / 1e6:.0f} MB: {spent:.1f} s, peak {int(high) / 1000:.0f} MB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["huge", "batching", "preparing", "once"])
+    parser.add_argument("text", nargs="*", type=Path, help="for `preparing`: a text file of about 1 MB")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        globals()[args.what](Path(scratch), *args.text)

@@ -1,0 +1,158 @@
+"""From what the user named to files: which count, in what order, of what form, and which are for validation."""
+
+import dataclasses
+import glob
+import itertools
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError
+from zoo.files import PathLike
+
+Paths = PathLike | Sequence[PathLike]
+Sources = Paths | Mapping[Any, float]
+
+MANIFEST = "prepared.json"
+FORMS = {
+    "text": "txt|text",
+    "JSON": "jsonl?|ndjson",
+    "table": "csv|tsv",
+    "Parquet": "parquet|pq",
+    "ArrayRecord": r"array_?records?(-\d+-of-\d+)?",
+    "tokens": "bin|npy",
+}
+NEVER = re.compile(r"(?i)\.(pkl|pickle|pt|npz|arrow|xlsx?|docx?|tfrecords?)$")
+HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
+STRAY = re.compile(
+    r"(?i)(readme|licen[cs]e|changelog|checksums|\w+sums|dataset_(infos?|dict)|state|meta(data)?|manifest|_\w+)\.\w+"
+)
+SPLITS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """The last `held_out` of `paths` are the data's own validation split."""
+
+    name: str
+    paths: tuple[Path, ...]
+    held_out: int = 0
+    passed_over: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        """One of "prepared", "tokens", and "documents" for all that needs a tokenizer."""
+        kinds = {
+            "prepared" if path.name == MANIFEST else "tokens" if form(path) == "tokens" else "documents"
+            for path in self.paths
+        }
+        if len(kinds) > 1 or (kinds == {"prepared"} and len(self.paths) > 1):
+            raise ZooError(f"{self.name} cannot be read as one corpus. To mix them, give each a weight: PATH:1 PATH:1.")
+        return kinds.pop()
+
+
+def form(path: Path) -> str | None:
+    name = re.sub(r"(?i)\.(gz|gzip|zst|zstd)$", "", path.name)
+    return next((form for form, suffix in FORMS.items() if re.search(rf"(?i)\.({suffix})$", name)), None)
+
+
+def weighted(sources: Sources) -> list[tuple[Any, float]]:
+    """A mapping, or paths that end in ":WEIGHT", are mixed. Anything else is one source."""
+    if isinstance(sources, Mapping):
+        pairs: list[Any] = list(sources.items())
+    else:
+        pairs = [_split_weight(path) for path in _listed(sources)]
+        if all(weight is None for _, weight in pairs):
+            return [(sources, 1.0)]
+    for path, weight in pairs:
+        if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 < weight < math.inf:
+            raise ZooError(f"In a mix, every source needs a weight above 0, like {path}:1; it has {weight!r}.")
+    if not pairs:
+        raise ZooError("The mix of sources is empty.")
+    return pairs
+
+
+def find_files(paths: Paths) -> Files:
+    if not (found := [_find(given) for given in _listed(paths)]):
+        raise ZooError("The list of data files is empty.")
+    if len(found) > 1:
+        own = [path for files in found for path in files.paths[: len(files.paths) - files.held_out]]
+        held_out = [path for files in found for path in files.paths[len(files.paths) - files.held_out :]]
+        passed_over = sum((files.passed_over for files in found), ())
+        found = [Files(f"{found[0].name} and {len(found) - 1} more", (*own, *held_out), len(held_out), passed_over)]
+    for path in found[0].paths:
+        if NEVER.search(path.name):
+            raise ZooError(f"Cannot read {path}. Data is text, JSON, CSV, TSV, Parquet, ArrayRecord, .bin or .npy.")
+        if not os.access(path, os.R_OK):
+            raise ZooError(f"There is no permission to read {path}.")
+    return found[0]
+
+
+def _listed(paths: Any) -> list[Any]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if not isinstance(listed, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in listed):
+        raise ZooError(f"Data is a path or a list of paths, not {paths!r:.80}. Records in memory need zoo.data.loader.")
+    return list(listed)
+
+
+def _split_weight(path: PathLike) -> tuple[PathLike, float | None]:
+    match = re.fullmatch(r"(.+):(-?\d*\.?\d+(?:e-?\d+)?)", os.fspath(path))
+    return (match[1], float(match[2])) if match and not os.path.exists(path) else (path, None)
+
+
+def _find(given: PathLike) -> Files:
+    name, path = os.fspath(given), Path(given).expanduser()
+    if "://" in name:
+        raise ZooError(f"Data must be on a disk, and {name} is not. Copy it there, or mount its bucket.")
+    if os.path.isfile(path / MANIFEST):
+        return Files(name, (path / MANIFEST,))
+    if os.path.isdir(path):
+        return _in_folder(name, path)
+    found = [path] if os.path.exists(path) else [Path(x) for x in glob.glob(str(path), recursive=True)]
+    if not found and os.path.isfile(f"{path}.idx"):  # Megatron names a pair by its prefix
+        found = [Path(f"{path}.idx")]
+    files = {x.with_suffix(".bin") if x.suffix == ".idx" else x for x in found if not x.is_dir()}
+    for file in files or [path]:
+        if not os.path.isfile(file):
+            raise ZooError(
+                f"The data file {file} {'is not a regular file' if os.path.exists(file) else 'does not exist'}."
+            )
+    return Files(name, tuple(sorted(files, key=_natural)))
+
+
+def _in_folder(name: str, root: Path) -> Files:
+    visible = []
+    for folder, inside, names in os.walk(root, followlinks=True):
+        inside[:] = [
+            x
+            for x in inside
+            if not HIDDEN.match(x) and not Path(folder).resolve().is_relative_to(Path(folder, x).resolve())
+        ]
+        visible += [Path(folder, x) for x in names if not HIDDEN.match(x)]
+    known = sorted((path for path in visible if form(path)), key=_natural)
+    files = [path for path in known if not STRAY.fullmatch(path.name)] or known
+    if {"train.bin", "val.bin"} <= {path.name.lower() for path in files}:  # nanoGPT keeps input.txt beside them
+        files = [path for path in files if form(path) == "tokens"]
+    if len(forms := sorted({str(form(path)) for path in files})) != 1:
+        example = f"{name}/*{files[0].suffix if files else '.md'}"
+        held = f"data of several forms: {', '.join(forms)}" if forms else "no data file of a known form"
+        raise ZooError(f"The folder {name} holds {held}. Name the files with a glob, like '{example}'.")
+    splits = {
+        split: [x for x in files if re.search(rf"(?i)(?<![a-z])({words})(?![a-z])", str(x.relative_to(root)))]
+        for split, words in SPLITS.items()
+    }
+    held_out = splits["val"] or splits["test"]
+    if splits["train"] and held_out and sorted(itertools.chain(*splits.values())) == sorted(files):
+        files = splits["train"] + held_out
+    else:
+        held_out = []
+    passed_over = sorted(str(x.relative_to(root)) for x in set(visible) - set(files) if x.suffix.lower() != ".idx")
+    return Files(name, tuple(files), len(held_out), tuple(passed_over))
+
+
+def _natural(path: Path) -> tuple[Any, ...]:
+    """So that shard 10 follows shard 9."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", str(path)))], path

@@ -1,0 +1,111 @@
+"""CSV and TSV, as programs and spreadsheets save them: any usual delimiter, and perhaps a title above the header."""
+
+import collections
+import contextlib
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from zoo.data.formats import base, streams
+from zoo.data.formats.base import Broken, Records
+from zoo.errors import ZooError
+
+DELIMITERS, NO_DELIMITER = ",;\t|", "\x1f"
+HEADER_WITHIN, SAMPLE = 20, 200  # rows
+NAME = re.compile(r"([^\W\d][\w./#()-]{0,39}( [\w#()]+){0,2})?|Unnamed: \d+|#")
+
+
+def read(path: Path, text: IO[str], field: str | None) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), base.MOST_CHARACTERS + 1))
+    if not (start := text.read(streams.BLOCK)).strip():
+        return
+    dialect, above, header = _find_header(path, start, field)
+    names, size, first = [name.strip() for name in header], 0, above + 1
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for line in itertools.islice(streams.lines(path, text, start), above, None):
+            if (size := size + len(line)) > base.MOST_CHARACTERS:
+                raise base.too_large(f"{path}, line {first} (or a quote in it is never closed)")
+            yield line
+
+    rows = csv.reader(counted(), strict=True, **dialect)
+    while True:
+        size, first = 0, above + rows.line_num + 1
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "end of data" in str(error):  # it has swallowed any number of records
+                raise ZooError(f"{path}, line {first} opens a quote that never closes; it may be truncated.") from None
+            yield first, Broken(f"has a stray quote ({error})")
+            continue
+        if not "".join(row).strip():
+            if len(row) > 1 or (row == [""] and len(names) == 1):
+                yield first, dict.fromkeys(names, "")
+        elif len(row) < len(names) or any(row[len(names) :]):
+            yield first, Broken(f"has {len(row)} fields, and the header {len(names)}")
+        elif first > above + 1 and (len(names) == 1 or row != header):  # files that were joined repeat the header
+            yield first, dict(zip(names, row, strict=False))
+
+
+def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, Any], int, list[str]]:
+    """The dialect, the number of lines above the header, and the header."""
+    wanted = {field.strip().casefold()} if field else {"text", "prompt", "completion"}
+    found = []
+    for delimiter in (NO_DELIMITER, *DELIMITERS):
+        rows = _sample(start, delimiter=delimiter)
+        usual = collections.Counter(len(row) for _, row in rows).most_common(1)[0][0] if rows else 0
+        for index, (above, row) in enumerate(rows[:HEADER_WITHIN]):
+            named = any(cell.strip().casefold() in wanted for cell in row)
+            plausible = len(row) == usual and all(NAME.fullmatch(cell.strip()) for cell in row)
+            # A header that names the field wins, but not over an earlier one that all rows fit.
+            if named or (plausible and (len(row) > 1 or not index)):
+                fits = len(row) > 1 and all(
+                    len(other) == len(row) for _, other in rows[index : -1 if len(start) == streams.BLOCK else None]
+                )
+                found.append(
+                    ((named and fits, fits, named, len(row), -above, delimiter == NO_DELIMITER), delimiter, above, row)
+                )
+            if named or (len(row) == usual > 1 and all(cell.strip() for cell in row[1:])):
+                break
+    if not found:
+        raise ZooError(f"{path} has no header row that names its columns. Add one with `text`, or name the --field.")
+    _, delimiter, above, header = max(found)
+    dialect: dict[str, Any] = {"delimiter": delimiter}
+    if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
+        dialect["skipinitialspace"] = True
+    if delimiter == "\t" and _unquoted(start.split("\n")[above:-1], len(header)):
+        dialect["quoting"] = csv.QUOTE_NONE
+    if len(names := [cell.strip() for cell in header if cell.strip()]) > len(set(names)):
+        raise ZooError(f"{path} has two columns of one name: {', '.join(names)}. Rename one.")
+    return dialect, above, header
+
+
+def _sample(start: str, **dialect: Any) -> list[tuple[int, list[str]]]:
+    """The first rows that are not blank, each with the number of lines above it."""
+    reader, rows, above = csv.reader(io.StringIO(start), **dialect), [], 0
+    with contextlib.suppress(csv.Error):
+        for row in itertools.islice(reader, SAMPLE):
+            if "".join(row).strip():
+                rows.append((above, row))
+            above = reader.line_num
+    return rows
+
+
+def _unquoted(lines: list[str], width: int) -> bool:
+    """In many TSV files a quote is a character like any other. A writer that quotes leaves none inside a bare cell."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    stray = ('"' in cell and not re.fullmatch(r'"([^"]|"")*"', cell) for row in rows for cell in row)
+    try:
+        collections.deque(csv.reader(io.StringIO("\n".join(lines)), delimiter="\t", strict=True), 0)
+        parses = True
+    except csv.Error:
+        parses = False
+    starts_bare = any('"' in cell and cell[0] != '"' for row in rows[:2] for cell in row)
+    return all(len(row) == width for row in rows) and any(stray) and (not parses or starts_bare)

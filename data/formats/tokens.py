@@ -1,0 +1,94 @@
+"""Files of token ids: nanoGPT's and llm.c's .bin, Megatron's .bin with its .idx, and .npy."""
+
+import dataclasses
+import mmap
+import struct
+import tokenize
+from pathlib import Path
+
+import numpy as np
+
+from zoo.data.formats.streams import check_genuine
+from zoo.errors import ZooError
+
+LLMC, LLMC_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024
+MEGATRON = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document entries
+MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    dtype: np.dtype
+    offset: int
+    count: int
+
+    @classmethod
+    def sized(cls, path: Path, dtype: object, offset: int, count: int) -> "TokenFile":
+        found = cls(path, np.dtype(dtype), offset, count)  # type: ignore[call-overload]
+        if (size := path.stat().st_size) != (expected := offset + count * found.dtype.itemsize) or count < 0:
+            what = "is truncated" if size < expected else "does not match its header"
+            raise ZooError(f"{path} {what}: {count:,} tokens take {expected:,} bytes, and it has {size:,}.")
+        return found
+
+    def __len__(self) -> int:
+        return self.count
+
+    def map(self) -> np.ndarray:
+        with self.path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory.madvise(mmap.MADV_RANDOM)  # reading ahead would fetch megabytes for each sequence
+        return np.frombuffer(memory, self.dtype, self.count, self.offset)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.fromfile(self.path, self.dtype, stop - start, offset=self.offset + start * self.dtype.itemsize)
+
+
+def open_tokens(path: Path) -> TokenFile:
+    with path.open("rb") as file:
+        check_genuine(path, start := file.read(4096))
+    if start.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
+        return _npy(path)
+    if index := next(filter(Path.exists, map(path.with_suffix, (".idx", ".IDX"))), None):
+        return _megatron(path, index)
+    magic, version, count = struct.unpack("<iiI", start[:12].ljust(12, b"\0"))
+    if magic in dict(LLMC.keys()):
+        if (magic, version) not in LLMC:
+            raise ZooError(f"{path} is an llm.c file of version {version}, which is not known.")
+        return TokenFile.sized(path, LLMC[magic, version], LLMC_HEADER, count)
+    if (size := path.stat().st_size) % 2:
+        raise ZooError(f"{path} has an odd number of bytes, so it is truncated or does not hold uint16 tokens.")
+    halves = np.frombuffer(start, "<u2")
+    if len(halves) >= 64 and halves[1::2].max() < 4 and len(np.unique(halves[::2])) > 8:
+        raise ZooError(f"{path} seems to hold tokens wider than uint16. Save them as .npy, or restore its .idx file.")
+    return TokenFile(path, np.dtype("<u2"), 0, size // 2)
+
+
+def _npy(path: Path) -> TokenFile:
+    formats = np.lib.format
+    with path.open("rb") as file:
+        try:
+            first = formats.read_magic(file) == (1, 0)
+            shape, _, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(file)
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+            raise ZooError(f"{path} is truncated, or not an .npy file: {error}") from None
+        if dtype.kind not in "iu" or len(shape) != 1:
+            raise ZooError(f"{path} holds {dtype}{shape}. Tokens are integers, in one dimension.")
+        return TokenFile.sized(path, dtype, file.tell(), shape[0])
+
+
+def _megatron(path: Path, index: Path) -> TokenFile:
+    """The sequences lie one after another, so the last one's place gives the length of them all."""
+    with index.open("rb") as file:
+        check_genuine(index, start := file.read(512))
+    magic, version, code, sequences, documents = MEGATRON.unpack_from(start.ljust(MEGATRON.size, b"\0"))
+    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in MEGATRON_TYPES or not sequences:
+        raise ZooError(f"{index} is not a Megatron index of version 1 with integer tokens.")
+    if index.stat().st_size < MEGATRON.size + 12 * sequences + 8 * documents:
+        raise ZooError(f"{index} is truncated: its header counts {sequences:,} sequences.")
+    length, offset = (
+        int(np.fromfile(index, kind, 1, offset=MEGATRON.size + end * sequences - np.dtype(kind).itemsize)[0])
+        for kind, end in (("<i4", 4), ("<i8", 12))
+    )
+    dtype = np.dtype(MEGATRON_TYPES[code])
+    return TokenFile.sized(path, dtype, 0, offset // dtype.itemsize + length)

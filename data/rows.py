@@ -1,0 +1,34 @@
+"""What a source of text gives the batches: numbered rows."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from zoo.data.batch import Batch
+
+MOST_HELD_OUT = 2**21  # tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """`collate(numbers, weighted)` gives zeros for a number of -1. `weighted` rows have targets that do not count."""
+
+    count: int
+    collate: Callable[[np.ndarray, bool], Batch]
+    fingerprint: str
+    weighted: bool
+
+
+def collate(sources: Sequence[Rows], numbers: np.ndarray, places: list[int]) -> Batch:
+    """`numbers` run through the sources in turn."""
+    weighted, start = any(rows.weighted for rows in sources), 0
+    if len(sources) == 1:
+        return sources[0].collate(numbers, weighted)
+    batch: dict[str, np.ndarray] = {}
+    for rows in sources:
+        own = (numbers >= start) & (numbers < start + rows.count)
+        for name, x in rows.collate(numbers[own] - start, weighted).items():
+            batch.setdefault(name, np.zeros((len(numbers), *x.shape[1:]), x.dtype))[own] = x
+        start += rows.count
+    return batch
