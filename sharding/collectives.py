@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
-from zoo.sharding.layout import Axes, Cuts, Layout, to_cuts, to_spec
+from zoo.sharding.layout import Axes, Cuts, Layout, Placement, to_cuts, to_spec
 
 LANES = 128  # the width of a TPU's tiles
 
@@ -30,6 +31,23 @@ class Split:
     copies: Axes | None = dataclasses.field(default=None, metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A parameter within a step, whose `value` is narrower than float32 or is `gathered` already.
+
+    `exact` is there only to receive the float32 gradient. Nothing reads it, so the compiler never forms it.
+    """
+
+    exact: jax.Array
+    value: jax.Array
+    gathered: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+
 def live(layout: Layout, axes: Iterable[str]) -> Axes:
     """Those of `axes` that still split anything here: an enclosing `shard_map` may have taken some."""
     taken = jax.sharding.get_abstract_mesh().manual_axes
@@ -40,15 +58,37 @@ def dividing(layout: Layout, length: int, axes: Iterable[str]) -> Axes:
     """As many of `axes` as divide `length`. Over the others, an activation is repeated."""
     used: Axes = ()
     for axis in live(layout, axes):
-        if length % layout.size(*used, axis) == 0:
+        if length % (layout.size(*used, axis) * (2 if axis == "cp" else 1)) == 0:  # ring attention deals out halves
             used += (axis,)
     return used
 
 
 def token_cuts(layout: Layout, shape: Sequence[int]) -> Cuts:
-    """How the leading dimensions of an activation are cut between layers: batch by replica, sequence by tp."""
-    wanted = [layout.batch_axes, ("tp",), *[()] * len(shape)]
+    """How the leading dimensions of an activation are cut between layers: batch by replica, sequence by cp and tp.
+
+    Outside the stack of layers, a pipeline's stages share out the rows too.
+    """
+    wanted = [(*layout.batch_axes, "pp"), ("cp", "tp"), *[()] * len(shape)]
     return tuple(dividing(layout, length, axes) for length, axes in zip(shape, wanted, strict=False))
+
+
+def apart(seq: Axes) -> tuple[Axes, Axes]:
+    """Of a sequence's cuts, those that stay inside a layer, and those that it undoes to cut features instead."""
+    return tuple(axis for axis in seq if axis != "tp"), tuple(axis for axis in seq if axis == "tp")
+
+
+def cut_rows(layout: Layout, rows: jax.Array, microbatches: int) -> jax.Array:
+    """`[microbatch, rows, ...]`, such that every row stays with its replica."""
+    if microbatches == 1:
+        return rows[None]
+    replicas = layout.size(*live(layout, layout.batch_axes))
+    rows = rows.reshape(replicas, microbatches, -1, *rows.shape[1:]).swapaxes(0, 1)
+    return constrain(layout, rows.reshape(microbatches, -1, *rows.shape[3:]), ((), layout.batch_axes), free=True)
+
+
+def join_rows(layout: Layout, parts: jax.Array) -> jax.Array:
+    replicas = layout.size(*live(layout, layout.batch_axes)) if len(parts) > 1 else 1
+    return parts.reshape(len(parts), replicas, -1, *parts.shape[2:]).swapaxes(0, 1).reshape(-1, *parts.shape[2:])
 
 
 def on_shards(layout: Layout, fn: Callable[..., Any], out: Cuts | list[Cuts], *args: Any) -> Any:
@@ -75,10 +115,11 @@ def on_shards(layout: Layout, fn: Callable[..., Any], out: Cuts | list[Cuts], *a
     )(*args)
 
 
-def constrain(layout: Layout, x: jax.Array, cuts: Cuts) -> jax.Array:
+def constrain(layout: Layout, x: jax.Array, cuts: Cuts, free: bool = False) -> jax.Array:
+    """The dimensions beyond `cuts` are whole, or if `free` left to the compiler."""
     if not live(layout, layout.mesh.axis_names):
         return x
-    spec = to_spec(live(layout, axes) for axes in cuts)
+    spec = P(*to_spec(live(layout, axes) for axes in cuts), *[P.UNCONSTRAINED] * (x.ndim - len(cuts)) * free)
     nested = jax.sharding.get_abstract_mesh().manual_axes
     return lax.with_sharding_constraint(x, spec if nested else layout.sharding(spec))
 
@@ -121,34 +162,50 @@ def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = (), exp
 
     The batch is split over ep, so only a layer that sends tokens to its `experts`, dimension 0, can leave that cut.
     """
-    layout, placement, value = param.get_metadata("layout"), param.get_metadata("placement"), param[...]
+    layout, placement, raw = param.get_metadata("layout"), param.get_metadata("placement"), param.get_raw_value()
+    held = raw if isinstance(raw, Held) else Held(param[...], param[...], False)
+    dtype, wide = held.exact.dtype, jnp.promote_types(held.exact.dtype, jnp.float32)
 
     def cuts_of(spec: Any) -> Cuts:
         # From the right, because a stack's leading axis is gone while one layer runs.
-        return tuple(live(layout, axes) for axes in to_cuts(spec)[len(spec) - value.ndim :])
+        return tuple(live(layout, axes) for axes in to_cuts(spec)[len(spec) - len(held.shape) :])
 
-    storage, update = cuts_of(placement.storage), cuts_of(placement.update)
+    storage, update = cuts_of(placement.compute if held.gathered else placement.storage), cuts_of(placement.update)
     compute = tuple(
         () if dim in whole or ("ep" in axes and not (experts and dim == 0)) else axes
         for dim, axes in enumerate(cuts_of(placement.compute))
     )
     copies = _other(live(layout, layout.mesh.axis_names), compute)
-    if not copies:
-        return Split(value, compute)
+    if not copies and held is not raw:
+        return Split(held.value.astype(wide), compute)
 
     def local(shard: jax.Array) -> jax.Array:
-        for dim, axes in enumerate(_beyond(storage, compute)):
-            if axes:
-                shard = all_gather(shard.astype(wire or shard.dtype), axes, dim)
-        return shard.astype(dtype)[None]  # the compiler cancels this cast against the layer's
+        return _undo(shard, _beyond(storage, compute), wire).astype(wide)[None]  # this cast cancels against the layer's
 
     @jax.custom_vjp
-    def copy(x: jax.Array) -> jax.Array:
-        return on_shards(layout, local, (copies, *compute), Split(x, storage))
+    def copy(exact: jax.Array, value: jax.Array) -> jax.Array:
+        return on_shards(layout, local, (copies, *compute), Split(value, storage))
 
-    dtype = value.dtype
-    copy.defvjp(lambda x: (copy(x), None), lambda _, g: (sum_copies(layout, Split(g, compute, copies), update),))
-    return Split(copy(value), compute, copies)
+    def backward(_: None, g: jax.Array) -> tuple[jax.Array, None]:
+        return sum_copies(layout, Split(g, compute, copies), update).astype(dtype), None
+
+    copy.defvjp(lambda *pair: (copy(*pair), None), backward)
+    return Split(copy(held.exact, lax.stop_gradient(held.value)), compute, copies)
+
+
+def gather_ahead(layout: Layout, placement: Placement, x: jax.Array, wire: Any) -> jax.Array:
+    """A whole parameter, all its layers at once, in its compute layout and the type `wire`."""
+    storage, compute = (
+        tuple(live(layout, axes) for axes in to_cuts(s)) for s in (placement.storage, placement.compute)
+    )
+    return on_shards(layout, lambda shard: _undo(shard, _beyond(storage, compute), wire), compute, Split(x, storage))
+
+
+def _undo(shard: jax.Array, cuts: Cuts, wire: Any) -> jax.Array:
+    for dim, axes in enumerate(cuts):
+        if axes:
+            shard = all_gather(shard if wire is None or shard.dtype.itemsize < 4 else shard.astype(wire), axes, dim)
+    return shard
 
 
 def _beyond(fine: Cuts, coarse: Cuts) -> Cuts:

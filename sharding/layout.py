@@ -60,6 +60,11 @@ class Layout:
     lengths: Mapping[str, int] = dataclasses.field(default_factory=dict, compare=False, repr=False)  # by logical axis
     tokenizer: Any = dataclasses.field(default=None, compare=False, repr=False)  # the model's, for the data
     rules: Mapping[str, str | None] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    schedule: str = "gpipe"
+    chunks: int = 1  # of layers, on each stage of a pipeline
+    offload: bool = False
+    reshard: bool = True
+    param_dtype: str = "float32"
 
     @property
     def platform(self) -> str:
@@ -81,7 +86,7 @@ class Layout:
 
     @property
     def splits_parameters(self) -> bool:
-        """Whether layers must gather their weights from other replicas."""
+        """Whether weights must be gathered from other replicas."""
         return self.size("fsdp", *["dp", "ep"] * (self.zero == 3)) > 1
 
     @property
@@ -127,8 +132,9 @@ class Layout:
 
 
 def bytes_per_device(tree: Any) -> int:
-    """What one device holds of a tree of arrays, real or abstract."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    """What one device holds of a tree of arrays, real or abstract. What is offloaded does not count."""
+    arrays = [x for x in jax.tree.leaves(tree) if x.sharding.memory_kind != "pinned_host"]
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def divisors(count: int) -> Sequence[int]:

@@ -12,7 +12,8 @@ AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # slowest link first
 BATCH_AXES = ("dp", "fsdp", "ep")
 DCN_AXES = ("pp", "dp", "fsdp")
 COMPUTE_AXES = ("tp", "ep")
-RESERVED_AXES = ("pp", "cp")  # in every mesh, but no layer splits its work over them
+SCHEDULES, PARAM_TYPES = ("gpipe", "interleaved", "1f1b"), ("float32", "bfloat16")
+OPTIONS = ("zero", "schedule", "chunks", "offload", "reshard", "param_dtype")  # what a string may set beside sizes
 
 # A logical axis on "tp" or "ep" is computed in pieces. One on "fsdp" is where storage is preferably cut.
 RULES: Mapping[str, str | None] = {
@@ -38,7 +39,8 @@ class Preset:
     """Explicit mesh shapes inside a granule (`ici`) and across granules (`dcn`). One size in each may be -1.
 
     `zero` says what is also split over `dp`: 1 the optimizer state, 2 the gradients too, 3 the parameters too.
-    `rules` maps logical axes to "tp", "ep", "fsdp" or None, on top of the default rules.
+    `rules` maps logical axes to "tp", "ep", "fsdp" or None, on top of the default rules. A pipeline follows its
+    `schedule`, with `chunks` of layers on each stage if that is interleaved. The last three trade memory.
     """
 
     ici: Mapping[str, int] = dataclasses.field(default_factory=lambda: {"dp": -1})
@@ -46,20 +48,37 @@ class Preset:
     zero: int = 0
     rules: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     name: str = "custom"
+    schedule: str = "gpipe"
+    chunks: int | None = None
+    offload: bool = False
+    reshard: bool = True
+    param_dtype: str = "float32"
 
     def __post_init__(self) -> None:
         check_sizes(self.ici)
         check_sizes(self.dcn)
         for axis, size in self.dcn.items():
             if axis not in DCN_AXES and size != 1:
-                raise ZooError(f"{axis} cannot cross granules: the network is too slow. Put dp or fsdp in dcn.")
+                raise ZooError(f"{axis} cannot cross granules: the network is too slow. Put pp, dp or fsdp in dcn.")
         if self.zero not in (0, 1, 2, 3):
             raise ZooError(f"zero must be 0, 1, 2 or 3, not {self.zero!r}.")
         for logical, target in self.rules.items():
             if target not in (*COMPUTE_AXES, "fsdp", None):
                 raise ZooError(f"The rule for {logical!r} must be 'tp', 'ep', 'fsdp' or None, not {target!r}.")
         if self.rules.get("layers"):
-            raise ZooError("The axis 'layers' cannot be split: layers run one after another.")
+            raise ZooError("The axis 'layers' takes no rule: only a pipeline, pp, splits it.")
+        for name, known in (("schedule", SCHEDULES), ("param_dtype", PARAM_TYPES)):
+            if getattr(self, name) not in known:
+                raise unknown(name, getattr(self, name), known)
+        if self.chunks is not None and check_int("chunks", self.chunks) > 1 and self.schedule != "interleaved":
+            raise ZooError(f"chunks={self.chunks} needs schedule=interleaved.")
+        if self.offload not in (0, 1) or self.reshard not in (0, 1):
+            raise ZooError(f"offload and reshard are 0 or 1; found {self.offload!r} and {self.reshard!r}.")
+
+    @property
+    def pieces(self) -> int:
+        """The chunks of layers on each stage."""
+        return self.chunks or (2 if self.schedule == "interleaved" else 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +102,8 @@ PRESETS: Mapping[str, Named] = {
     "tp": Named("tensor parallel as far as the model allows, the rest dp", "dp", "dp", most=math.inf),
     "hybrid": Named("fsdp x tp=2 on fast links, copies across the network", "fsdp", "dp", most=2),
     "ep": Named("experts are split as far as the model allows, the rest dp", "dp", "dp", split="ep", most=math.inf),
+    "pp": Named("a pipeline as long as the layers allow, the rest dp", "dp", "dp", split="pp", most=math.inf),
+    "cp": Named("the sequence is split, with ring attention; the rest dp", "dp", "dp", split="cp", most=math.inf),
 }
 
 
@@ -112,8 +133,6 @@ def check_sizes(sizes: Mapping[str, int]) -> None:
             raise unknown("mesh axis", axis, AXES)
         if size != -1:
             check_int(f"The size of {axis}", size)
-        if axis in RESERVED_AXES and size != 1:
-            raise ZooError(f"{axis}={size} is not supported: no layer splits its work over {axis}. Use another axis.")
     if list(sizes.values()).count(-1) > 1:
         raise ZooError(f"At most one size may be -1, but {spell(sizes)} has more.")
 
@@ -133,19 +152,28 @@ def fill(sizes: Mapping[str, int], count: int, what: str) -> dict[str, int]:
     return {axis: count // fixed if sizes.get(axis) == -1 else sizes.get(axis, 1) for axis in AXES}
 
 
-def from_sizes(text: str, granules: int, per_granule: int) -> Preset:
-    """The preset for a string like "fsdp=4,tp=2". The granules go to pp, dp and fsdp, in that order."""
-    sizes: dict[str, int] = {}
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*(\w+)\s*=\s*(-?\d{1,9})\s*", part)
-        if not match:
+def parse(text: str) -> tuple[str | None, dict[str, int], dict[str, Any]]:
+    """The name or the sizes, and the options, in a string like "fsdp=4,tp=2,offload=1" or "pp,schedule=1f1b"."""
+    parts = [part.strip() for part in text.split(",")]
+    name = None if "=" in parts[0] else parts.pop(0)
+    if name is not None and name not in PRESETS:
+        raise unknown("preset", name, PRESETS, "Sizes work too, like 'fsdp=4,tp=2'.")
+    given: dict[str, Any] = {}
+    for part in parts:
+        if not (match := re.fullmatch(r"(\w+)\s*=\s*(?:(-?\d{1,9})|(\w+))", part)) or (match[1] in AXES and match[3]):
             raise ZooError(f"Cannot read {part!r} in the preset {text!r}. Write sizes like 'fsdp=4,tp=2'.")
-        if match[1] in sizes:
+        if match[1] in given:
             raise ZooError(f"The preset {text!r} gives {match[1]} twice.")
-        if match[1] not in (*AXES, "zero"):
-            raise unknown("preset key", match[1], (*AXES, "zero"))
-        sizes[match[1]] = int(match[2])
-    zero = sizes.pop("zero", 0)
+        if match[1] not in (known := OPTIONS if name else (*AXES, *OPTIONS)):
+            raise unknown("preset key", match[1], known, "A name sets the sizes itself." * bool(name))
+        given[match[1]] = match[3] or int(match[2])
+    return name, {key: given.pop(key) for key in list(given) if key in AXES}, given
+
+
+def from_sizes(
+    text: str, sizes: Mapping[str, int], options: Mapping[str, Any], granules: int, per_granule: int
+) -> Preset:
+    """The granules go to pp, dp and fsdp, in that order."""
     check_sizes(sizes)
     ici = fill(sizes or {"dp": -1}, granules * per_granule, "devices")
     dcn, left = {}, granules
@@ -155,10 +183,10 @@ def from_sizes(text: str, granules: int, per_granule: int) -> Preset:
         left //= dcn[axis]
     if left > 1:
         raise ZooError(
-            f"{text!r} would take tp or ep across the slow network, with {granules} granules of {per_granule}. "
-            f"Use an ep x tp that divides {per_granule}."
+            f"{text!r} would take tp, cp or ep across the slow network, with {granules} granules of {per_granule}. "
+            f"Use an ep x cp x tp that divides {per_granule}."
         )
-    return Preset(ici, dcn, zero, name=text)
+    return Preset(ici, dcn, name=text, **options)
 
 
 def select(rules: Sequence[Any], hardware: str) -> Any:

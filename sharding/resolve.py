@@ -1,5 +1,6 @@
 """From a preset and a model's abstract shapes to a checked layout. Nothing is allocated here."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ def resolve(
     dtype: Any = None,
     selector: str | None = None,
     rules: Rules | None = None,
+    param_dtype: Any = None,
 ) -> Layout:
     pool = _check_devices(devices)
     rules = {**RULES, **Preset(rules=rules or {}).rules}
@@ -49,12 +51,24 @@ def resolve(
         _check_axes(path, tensor, rules)
     for axis in COMPUTE_AXES:
         _check_split(axis, mesh.shape.get(axis, 1), tensors, rules, per_granule)
+    stages = mesh.shape.get("pp", 1)
+    _check_stages(stages, preset.pieces, tensors, mesh.size)
+    _check_context(tensors, mesh.shape.get("cp", 1) > 1)
+    if param_dtype is not None:
+        preset = dataclasses.replace(preset, param_dtype=_type_name(param_dtype))
     params = {path: place(tensor, rules, mesh.shape, preset.zero) for path, tensor in tensors.items()}
     lengths: dict[str, int] = {}
     for tensor in tensors.values():
         lengths |= {a: max(n, lengths.get(a, 0)) for a, n in zip(tensor.axes, tensor.unpadded, strict=True) if a}
     dtype = _compute_type(dtype, mesh.devices.flat[0].platform)
-    return Layout(preset.name, mesh, preset.zero, dtype, params, lengths, rules=rules)
+    options: dict[str, Any] = {
+        "offload": bool(preset.offload),
+        "reshard": bool(preset.reshard),
+        "param_dtype": preset.param_dtype,
+    }
+    if stages > 1:
+        options |= {"schedule": preset.schedule, "chunks": preset.pieces}
+    return Layout(preset.name, mesh, preset.zero, dtype, params, lengths, rules=rules, **options)
 
 
 def _check_devices(devices: Sequence[Any] | None) -> list[Any]:
@@ -69,13 +83,17 @@ def _check_devices(devices: Sequence[Any] | None) -> list[Any]:
 def _compute_type(dtype: Any, platform: str) -> np.dtype:
     if dtype is None:
         dtype = "float32" if platform == "cpu" else "bfloat16"
-    try:
-        name = jnp.dtype(dtype).name
-    except TypeError:
-        name = str(dtype)
+    name = _type_name(dtype)
     if name not in ("float32", "bfloat16"):  # float16 would need loss scaling
         raise unknown("compute type", name, ("float32", "bfloat16"))
     return jnp.dtype(name)
+
+
+def _type_name(dtype: Any) -> str:
+    try:
+        return jnp.dtype(dtype).name
+    except TypeError:
+        return str(dtype)
 
 
 def _explicit(preset: Any, tensors: Mapping[str, Tensor], rules: Rules, granules: int, per_granule: int) -> Preset:
@@ -83,13 +101,47 @@ def _explicit(preset: Any, tensors: Mapping[str, Tensor], rules: Rules, granules
         return preset
     if not isinstance(preset, str):
         raise ZooError(f"A preset is a name, a string of sizes, a Preset, a Mesh or a list of rules; found {preset!r}.")
-    if "=" in preset:
-        return presets.from_sizes(preset, granules, per_granule)
-    if preset not in PRESETS:
-        raise unknown("preset", preset, PRESETS, "Sizes work too, like 'fsdp=4,tp=2'.")
-    named = PRESETS[preset]
+    name, sizes, options = presets.parse(preset)
+    if name is None:
+        return presets.from_sizes(preset, sizes, options, granules, per_granule)
+    named = PRESETS[name]
+    if named.split == "pp":
+        stages = max(_stage_counts(Preset(**options).pieces, tensors, granules * per_granule))
+        return presets.from_sizes(preset, {"pp": stages, "dp": -1}, options, granules, per_granule)
+    if named.split == "cp":
+        _check_context(tensors, any("patches" in tensor.axes for tensor in tensors.values()))
     size = max(size for size in _sizes(named.split, tensors, rules, per_granule) if size <= named.most)
-    return Preset({named.inside: -1, named.split: size}, {named.across: -1}, named.zero, name=preset)
+    return Preset(
+        {named.inside: -1, named.split: size}, {named.across: -1}, name=preset, **{"zero": named.zero, **options}
+    )
+
+
+def _lengths(axis: str, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    return {path: tensor.shape[tensor.axes.index(axis)] for path, tensor in tensors.items() if axis in tensor.axes}
+
+
+def _stage_counts(chunks: int, tensors: Mapping[str, Tensor], devices: int) -> list[int]:
+    stacks = _lengths("layers", tensors).values()
+    return [n for n in divisors(devices if stacks else 1) if n == 1 or all(x % (n * chunks) == 0 for x in stacks)]
+
+
+def _check_stages(stages: int, chunks: int, tensors: Mapping[str, Tensor], devices: int) -> None:
+    if stages not in (working := _stage_counts(chunks, tensors, devices)):
+        if not (stacks := _lengths("layers", tensors)):
+            raise ZooError("pp cuts a stack of layers, and this model has none. Build one with zoo.layers.stack.")
+        path = next(path for path, layers in stacks.items() if layers % (stages * chunks))
+        raise ZooError(
+            f"pp={stages}{f' with {chunks} chunks each' * (chunks > 1)} does not divide the {stacks[path]} layers of "
+            f"{path} (shape {tensors[path].shape}). Sizes that work on these devices: {', '.join(map(str, working))}."
+        )
+
+
+def _check_context(tensors: Mapping[str, Tensor], asked: bool) -> None:
+    if asked and not _lengths("head_dim", tensors):
+        raise ZooError(
+            "cp splits the sequence by ring attention, and this model has no attention layer of the zoo's. "
+            "A Mixer's token MLP needs all patches at once. Use tp or fsdp."
+        )
 
 
 def _sent_to(mesh_axis: str, tensor: Tensor, rules: Rules) -> list[tuple[str, int]]:
@@ -104,6 +156,13 @@ def _fits(size: int, axis: str, length: int) -> bool:
 
 def _sizes(mesh_axis: str, tensors: Mapping[str, Tensor], rules: Rules, per_granule: int) -> list[int]:
     """The sizes that the model and the devices allow. With nothing to split, the axis would only repeat work."""
+    if mesh_axis == "cp":  # it cuts a sequence into twice as many halves
+        contexts, attends = _lengths("positions", tensors).values(), _lengths("head_dim", tensors)
+        return [
+            n
+            for n in divisors(per_granule if attends else 1)
+            if n == 1 or all(x % (2 * n) == 0 for x in contexts or [2**20])
+        ]
     split = [pair for tensor in tensors.values() for pair in _sent_to(mesh_axis, tensor, rules)]
     return [size for size in divisors(per_granule if split else 1) if all(_fits(size, *pair) for pair in split)]
 
@@ -137,6 +196,8 @@ def place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) -> 
         (target,) if target in COMPUTE_AXES and sizes.get(target, 1) > 1 and length % sizes[target] == 0 else ()
         for target, length in zip(targets, tensor.shape, strict=True)
     ]
+    if "layers" in tensor.axes and sizes.get("pp", 1) > 1:
+        cuts[tensor.axes.index("layers")] = ("pp",)
     # Never across layers: each layer is gathered, and its gradient scattered, on its own.
     dims = sorted(
         (dim for dim, axis in enumerate(tensor.axes) if axis != "layers"),

@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import flax
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from zoo.errors import ZooError
 from zoo.sharding.bare import Bare, Pending
 from zoo.sharding.layout import Layout, Placement, Tensor
 from zoo.sharding.resolve import PresetLike, resolve
+from zoo.sharding.stages import to_live
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -72,6 +74,8 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
     layout = resolve(preset, {path: declared(param) for path, param in params.items()}, **options)
     for path, variable in variables(model).items():
         settle(variable, layout, layout.params.get(path))
+        if path in params and variable.dtype == "float32":
+            variable.set_raw_value(variable.get_raw_value().update(dtype=jnp.dtype(layout.param_dtype)))
     model.eval()
     return model
 
@@ -91,16 +95,20 @@ def settle(variable: Any, layout: Layout, placement: Placement | None) -> None:
 
 def initialize(model: nnx.Module, factory: Callable[[], nnx.Module], *filters: Any) -> None:
     """Give values to the variables that are still abstract. Each device computes only its own shards."""
-    shardings = {
-        path: x.sharding for path, x in values(model, *filters).items() if isinstance(x, jax.ShapeDtypeStruct | Pending)
-    }
+    like = {path: x for path, x in values(model, *filters).items() if isinstance(x, jax.ShapeDtypeStruct | Pending)}
 
     def init() -> dict[str, jax.Array]:
         fresh = values(_build(factory))
-        return {path: fresh[path] for path in shardings}
+        return {
+            path: fresh[path] if fresh[path].dtype == x.dtype else fresh[path].astype(x.dtype)
+            for path, x in like.items()
+        }
 
-    if shardings:
-        assign(model, jax.jit(init, out_shardings=shardings)())
+    if like:
+        assign(
+            model,
+            to_live(layout_of(model), jax.jit(init, out_shardings={path: x.sharding for path, x in like.items()})()),
+        )
 
 
 def layout_of(model: nnx.Module) -> Layout:

@@ -21,6 +21,7 @@ from zoo.options import BenchOptions
 from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.mesh import hardware_name
 from zoo.sharding.presets import chosen, label
+from zoo.sharding.stages import idle_fraction
 from zoo.sharding.variables import layout_of, values
 from zoo.sources import Source, SourceLike
 from zoo.training.optimizers import optimizer
@@ -86,7 +87,7 @@ def bench(
 
 
 def _time(source: Source, preset: Any, options: BenchOptions, whole: Batch, tokens: int) -> Row:
-    model, batch_size = source.abstract(preset, dtype=options.dtype), count_rows(whole)
+    model, batch_size = source.abstract(preset, dtype=options.dtype, param_dtype=options.param_dtype), count_rows(whole)
     layout = layout_of(model)
     layout.check_batch(batch_size, options.microbatches)
     details = model.describe(tokens) if is_zoo_model(model) else {}
@@ -116,6 +117,7 @@ def _time(source: Source, preset: Any, options: BenchOptions, whole: Batch, toke
         "state_bytes": bytes_per_device((values(model), trainer.opt_state)),
         "temp_bytes": memory and memory.temp_size_in_bytes,
         "mesh": layout.sizes,
+        "idle": idle_fraction(layout, options.microbatches),
         **details,
     }
 

@@ -26,18 +26,19 @@ def load(
     pretrained: bool = False,
     seed: int = 0,
     dtype: Any = None,
+    param_dtype: Any = None,
     devices: Sequence[Any] | None = None,
     selector: str | None = None,
     **config: Any,
 ) -> Any:
     """A zoo model whose weights are born sharded, with dropout off.
 
-    `source` is a name from `list_models`, a run or checkpoint folder, a Hugging Face folder or "hf:org/name".
-    `pretrained` gives a name its original's weights. `dtype` is the compute type. `selector`
+    `source` is a name from `list_models`, a run, checkpoint or Hugging Face folder, or "hf:org/name". `pretrained`
+    gives a name its original's weights. `dtype` is the compute type, and `param_dtype` the stored one. `selector`
     replaces the hardware's name when `preset` is a list of rules. `config` overrides fields of the model's config.
     """
     found = Source.find(source, config, pretrained=pretrained)
-    model = found.abstract(preset, devices=devices, dtype=dtype, selector=selector)
+    model = found.abstract(preset, devices=devices, dtype=dtype, param_dtype=param_dtype, selector=selector)
     if found.fresh:
         warnings.warn(f"{source} has other classes, so its head is replaced by a new one.", stacklevel=2)
     return found.fill(model, seed)
@@ -49,6 +50,7 @@ def shard(
     *,
     checkpoint: PathLike | None = None,
     dtype: Any = None,
+    param_dtype: Any = None,
     devices: Sequence[Any] | None = None,
     selector: str | None = None,
     rules: Mapping[str, str | None] | None = None,
@@ -61,7 +63,9 @@ def shard(
     if isinstance(factory, nnx.Module) or not callable(factory):
         raise ZooError("zoo.shard takes a function that builds the model: zoo.shard(lambda: MyModel(nnx.Rngs(0))).")
     found = Source.find(factory, {}, checkpoint)
-    return found.fill(found.abstract(preset, devices=devices, dtype=dtype, selector=selector, rules=rules))
+    return found.fill(
+        found.abstract(preset, devices=devices, dtype=dtype, param_dtype=param_dtype, selector=selector, rules=rules)
+    )
 
 
 def save(model: nnx.Module, path: PathLike) -> None:

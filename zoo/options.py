@@ -57,6 +57,8 @@ class TrainOptions(ReadOptions, StepOptions):
     """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
     dtype: str | None = None
     """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    param_dtype: str | None = None
+    """bfloat16 stores the weights in two bytes, with a float32 copy in the optimizer's state."""
     data: tuple[str, ...] = ()
     """Files, folders or globs of text, examples, tokens or images; PATH:WEIGHT mixes. Default: Python's reference."""
     val_data: tuple[str, ...] = ()
@@ -141,6 +143,8 @@ class BenchOptions(StepOptions):
     """Steps in each timed round. Default: as many as take half a second."""
     dtype: str | None = None
     """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    param_dtype: str | None = None
+    """bfloat16 stores the weights in two bytes, with a float32 copy in the optimizer's state."""
     rounds: int = 5
     """Timed rounds for each preset, which give the median and the spread."""
     plot: str | None = None

@@ -23,7 +23,8 @@ from zoo.models.config import MixerConfig
 from zoo.models.custom import OBJECT, CustomConfig, import_module
 from zoo.models.registry import FAMILIES, MODELS, PRETRAINED, Entry, Recipe, is_zoo_model, nearest
 from zoo.sharding.resolve import PresetLike
-from zoo.sharding.variables import abstract_model, assign, initialize, values
+from zoo.sharding.stages import to_live
+from zoo.sharding.variables import abstract_model, assign, initialize, layout_of, values
 
 SourceLike = PathLike | Callable[..., nnx.Module]
 Weights = Checkpoint | PlainCheckpoint | Pretrained
@@ -137,7 +138,7 @@ class Source:
         factory, unread = self.factory(seed), self._unread(model)
         if self.checkpoint:
             wanted = {path: x for path, x in values(model, WEIGHTS).items() if path not in unread}
-            assign(model, self.checkpoint.read_weights(model, wanted))
+            assign(model, to_live(layout_of(model), self.checkpoint.read_weights(model, wanted)))
         initialize_adapters(model, seed)
         initialize(model, factory)
         return model

@@ -16,10 +16,12 @@ from zoo.data.placement import from_whole, global_to_host
 from zoo.errors import ZooError
 from zoo.options import VerifyOptions
 from zoo.sharding.presets import chosen, label
+from zoo.sharding.stages import in_order, to_live
 from zoo.sharding.variables import assign, initialize, layout_of, path_of, values
 from zoo.sources import Source, SourceLike
 from zoo.training.program import Loss
 from zoo.training.trainer import Trainer
+from zoo.training.updates import WithMaster
 
 Row = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -33,6 +35,11 @@ RECORDER = optax.GradientTransformation(
     lambda params: jax.tree.map(jnp.zeros_like, params),
     lambda grads, state, params=None: (jax.tree.map(jnp.zeros_like, grads), grads),
 )
+
+
+def recorded(trainer: Trainer) -> dict[str, jax.Array]:
+    state = trainer.opt_state.inner if isinstance(trainer.opt_state, WithMaster) else trainer.opt_state
+    return in_order(layout_of(trainer.model), {path_of(keys): x for keys, x in jax.tree.leaves_with_path(state)})
 
 
 class _SteadyTrainer(Trainer):
@@ -61,11 +68,12 @@ def verify(
     def gradients(model: nnx.Module, microbatches: int) -> tuple[float, Arrays]:
         layout = layout_of(model)
         layout.check_batch(count_rows(batch), microbatches)
-        assign(model, {path: jax.device_put(weights[path], x.sharding) for path, x in values(model, WEIGHTS).items()})
+        placed = {path: jax.device_put(weights[path], x.sharding) for path, x in values(model, WEIGHTS).items()}
+        assign(model, to_live(layout, placed))
         initialize(model, found.factory(0))
         trainer = _SteadyTrainer(model, RECORDER, microbatches=microbatches, loss=loss or found.loss)
         value = float(trainer.step(from_whole(batch, layout))["loss"])
-        return value, {path_of(keys): x for keys, x in jax.tree.leaves_with_path(global_to_host(trainer.opt_state))}
+        return value, global_to_host(recorded(trainer))
 
     rows = []
     with jax.default_matmul_precision("highest"):
@@ -78,7 +86,7 @@ def verify(
         for preset in presets:
             row = {"preset": label(preset), **dict.fromkeys(("ok", "error", "tensor", "loss_error", "mesh", "reason"))}
             try:
-                model = found.abstract(preset, dtype="float32")
+                model = found.abstract(preset, dtype="float32", param_dtype="float32")
                 row.update(_compare(gradients(model, asked.microbatches), expected), mesh=layout_of(model).sizes)
             except ZooError as error:
                 row["reason"] = str(error).splitlines()[0]

@@ -12,9 +12,10 @@ import zoo
 from zoo.data import Tokenizer
 from zoo.data.formats.base import Reading
 from zoo.data.texts import Mix
-from zoo.sharding.variables import assign, initialize, path_of, values
+from zoo.sharding.stages import in_order, to_live
+from zoo.sharding.variables import assign, initialize, values
 from zoo.sources import Source
-from zoo.verification import RECORDER
+from zoo.verification import RECORDER, recorded
 
 TINY = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 200, "seq_len": 16}
 TINY_MIXER = {"layers": 2, "width": 32, "image_size": 16, "patch_size": 4}
@@ -30,7 +31,10 @@ def tiny(preset="ddp", devices=None, name="gpt-nano", **config):
     shape = TINY_MIXER if name == "mixer-nano" else TINY if name == "gpt-nano" else {**TINY, "mlp_width": 24}
     model = abstract(preset, devices, name=name, **{**shape, **config})
     # Filling it from NumPy saves compiling an initialiser for each preset.
-    assign(model, {p: jax.device_put(noise(p, x.shape), x.sharding) for p, x in values(model, nnx.Param).items()})
+    random = {
+        p: jax.device_put(noise(p, x.shape).astype(x.dtype), x.sharding) for p, x in values(model, nnx.Param).items()
+    }
+    assign(model, to_live(zoo.layout_of(model), random))
     initialize(model, lambda: model.config.build(nnx.Rngs(0)))
     return model
 
@@ -46,7 +50,7 @@ def perturb(model, scale=0.2):
 
 
 def weights_of(model):
-    return {path: np.array(x) for path, x in values(model, nnx.Param).items()}
+    return {path: np.array(x) for path, x in in_order(zoo.layout_of(model), values(model, nnx.Param)).items()}
 
 
 def make_batch(rows=32, seq=16, vocab=200, *, seed=0, packed=False):
@@ -77,7 +81,7 @@ def gradients(model, batch, **options):
     """The loss and the raw gradients that the trainer hands to its optimizer."""
     trainer = zoo.Trainer(model, RECORDER, **options)
     loss = float(trainer.step(batch)["loss"])
-    return loss, {path_of(keys): np.asarray(x) for keys, x in jax.tree.leaves_with_path(trainer.opt_state)}
+    return loss, jax.device_get(recorded(trainer))
 
 
 def relative_error(got, want):

@@ -24,7 +24,7 @@ def digest(content: Any) -> str:
 @jax.jit
 def _summaries(arrays: dict[str, jax.Array]) -> dict[str, tuple[jax.Array, jax.Array]]:
     """One program for all: the CPU runtime can deadlock with dozens of collectives in its queue."""
-    return {path: _summary(x) for path, x in arrays.items()}
+    return {path: _summary(jax.device_put(x, jax.memory.Space.Device)) for path, x in arrays.items()}
 
 
 def _summary(x: jax.Array) -> tuple[jax.Array, jax.Array]:

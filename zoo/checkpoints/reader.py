@@ -122,14 +122,15 @@ class Checkpoint:
         """The arrays of one group, each read straight into the sharding of its counterpart in `like`, and checked."""
         elsewhere = self.meta["base"]["paths"] if group == "weights" and self.meta["base"] else ()
         own = self._read_own(group, {path: x for path, x in like.items() if path not in elsewhere})
-        return {**own, **self._read_base(model, {path: x for path, x in like.items() if path in elsewhere})}
+        arrays = {**own, **self._read_base(model, {path: x for path, x in like.items() if path in elsewhere})}
+        return {path: x if x.dtype == like[path].dtype else x.astype(like[path].dtype) for path, x in arrays.items()}
 
     def _read_base(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
         if not like:
             return {}
         address = locate(self.meta["base"], self.path)
         try:
-            arrays = open_base(address, model)(like)
+            arrays = open_base(address, model)(self._as_stored("weights", like))
             found, _ = checksums(arrays)
             with together(spans_hosts(arrays)):
                 if wrong := [path for path in like if found[path] != self.meta["checksums"]["weights"][path]]:
@@ -143,17 +144,19 @@ class Checkpoint:
     def _read_own(self, group: str, like: Arrays) -> dict[str, jax.Array]:
         if not like:
             return {}
-        types, expected = self.meta["types"][group], self.meta["checksums"][group]
-        stored = {
-            tuple(path.split("/")): jax.ShapeDtypeStruct(x.shape, jnp.dtype(types[path]), sharding=x.sharding)
-            for path, x in like.items()
-        }
-        arrays = read_tree(self.path / group, stored)
+        expected, stored = self.meta["checksums"][group], self._as_stored(group, like)
+        arrays = read_tree(self.path / group, {tuple(path.split("/")): x for path, x in stored.items()})
         found, _ = checksums(arrays)
         with together(spans_hosts(arrays)):
             if wrong := [path for path in like if found[path] != expected[path]]:
                 raise DamagedError(f"{self.path / group} is damaged: {wrong[0]} does not match its checksum.")
-        return {path: x if x.dtype == like[path].dtype else x.astype(like[path].dtype) for path, x in arrays.items()}
+        return arrays
+
+    def _as_stored(self, group: str, like: Arrays) -> Arrays:
+        types = self.meta["types"][group]
+        return {
+            path: jax.ShapeDtypeStruct(x.shape, jnp.dtype(types[path]), sharding=x.sharding) for path, x in like.items()
+        }
 
 
 def read_tree(path: epath.Path, like: Mapping[tuple[str, ...], Any]) -> dict[str, jax.Array]:

@@ -25,7 +25,8 @@ from zoo.errors import ZooError
 from zoo.models.adapters import lora_of
 from zoo.models.provenance import provenance_of
 from zoo.models.registry import describe_model, is_zoo_model
-from zoo.sharding.variables import values
+from zoo.sharding.stages import in_order
+from zoo.sharding.variables import layout_of, values
 
 TIMEOUT_S = 3600
 FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)  # those refuse to start Orbax's threads by then
@@ -49,7 +50,9 @@ class Writer:
     ) -> None:
         """Return once the arrays have been copied off the devices. One process calls `then` when they are stored."""
         self.wait()
-        groups = {"weights": values(model, WEIGHTS), **{name: x for name, x in (training or {}).items() if x}}
+        groups = {name: arrays for name, arrays in (training or {}).items() if arrays}
+        groups["weights"] = {**values(model, WEIGHTS), **groups.get("weights", {})}
+        groups = {name: in_order(layout_of(model), arrays) for name, arrays in groups.items()}
         self._shared = spans_hosts(groups)
         tokenizer = tokenizer or (model.tokenizer if is_zoo_model(model) else None)  # type: ignore[attr-defined]
         items = _items(

@@ -179,6 +179,7 @@ def _bench_table(source: str, rows: Rows) -> None:
         "images_per_s": "{:,.1f}".format,
         "spread": "{:.0%}".format,
         "mfu": "{:.1%}".format,
+        "idle": "{:.0%}".format,
         "compile_s": "{:.1f}".format,
         "state_bytes": decimal,
         "temp_bytes": lambda size: decimal(size or 0),

@@ -28,6 +28,7 @@ from zoo.hub.tensors import TYPES, write_files
 from zoo.models.adapters import adapter_of
 from zoo.models.config import MixerConfig
 from zoo.models.registry import is_zoo_model
+from zoo.sharding.stages import live_places
 from zoo.sharding.variables import layout_of, values
 
 
@@ -93,11 +94,12 @@ def _types(model: Any, table: list[Link], asked: Any) -> dict[str, Any]:
 
 
 def _tensors(model: Any, table: list[Link], types: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    params, shapes = values(model, nnx.Param), weight_shapes(model)
-    pick = jax.jit(lambda x, index: x[index], out_shardings=layout_of(model).sharding())  # a layer at a time
+    layout, params, shapes = layout_of(model), values(model, nnx.Param), weight_shapes(model)
+    pick = jax.jit(lambda x, index: x[index], out_shardings=layout.sharding())  # a layer at a time
 
     def fetch(index: tuple[int, ...], path: str) -> np.ndarray:
-        return np.asarray(pick(params[path], index))[tuple(map(slice, shapes[path][len(index) :]))]
+        live = (live_places(layout, shapes[path][0])[index[0]], *index[1:]) if index else ()
+        return np.asarray(pick(params[path], live))[tuple(map(slice, shapes[path][len(index) :]))]
 
     for link in table:
         parts = [_merged(model, path, functools.partial(fetch, link.index)) for path in link.paths]

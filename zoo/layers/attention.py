@@ -9,11 +9,13 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from zoo.errors import ZooError
 from zoo.layers import cache, kernels
 from zoo.layers.cache import Cache
 from zoo.layers.linear import Linear, project
+from zoo.layers.ring import ring
 from zoo.layers.rotary import Rotary
-from zoo.sharding.collectives import Split, all_gather, live, on_shards, token_cuts
+from zoo.sharding.collectives import Split, all_gather, dividing, live, on_shards, token_cuts
 from zoo.sharding.layout import Axes, to_cuts
 from zoo.sharding.variables import shared_layout
 
@@ -47,20 +49,23 @@ class Attention(nnx.Module):
     ) -> Float[Array, "batch seq embed"]:
         size, length, _ = x.shape
         kernel, _ = self.choose_kernel(length, training=key is not None)
-        batch, heads = self._cuts(x)
+        (batch, heads), seq = self._cuts(x), ("cp",) if kernel is ring else ()
 
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: kernels.Segments, *keep: Any) -> list[Any]:
-            return [kernel(*self._rotated(q, k, positions(length, segments)), v, segments, *keep)]
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, where: jax.Array, segments: Any, *keep: Any) -> list[Any]:
+            return [kernel(*self._rotated(q, k, where), v, segments, *keep)]
 
-        ids = None if segments is None else Split(segments, (batch, ()))
+        where = Split(positions(length, segments), (() if segments is None else batch, seq))
+        ids = None if segments is None else Split(segments, (batch, seq))
         if key is None or not self.dropout:
-            return self.out(self._on_heads(x, attend, ids)[0])
+            return self.out(self._on_heads(x, attend, where, ids, seq=seq)[0])
         keep = jax.random.bernoulli(key, 1 - self.dropout, (size, self.query.kernel.shape[-2], length, length))
-        return self.out(self._on_heads(x, attend, ids, Split(keep, (batch, heads, (), ())))[0] / (1 - self.dropout))
+        return self.out(
+            self._on_heads(x, attend, where, ids, Split(keep, (batch, heads, (), ())))[0] / (1 - self.dropout)
+        )
 
     def begin(self, x: jax.Array, segments: jax.Array, slots: int) -> tuple[jax.Array, Cache]:
         """The layer's output, and a cache of `slots` that starts with these tokens."""
-        kernel, _ = self.choose_kernel(x.shape[1], training=False)
+        kernel, _ = self._local_kernel(x.shape[1], training=False)
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> list[jax.Array]:
             q, k = self._rotated(q, k, positions(q.shape[1], segments))
@@ -83,24 +88,37 @@ class Attention(nnx.Module):
 
     def choose_kernel(self, seq: int, *, training: bool = True) -> tuple[Callable, str]:
         """The kernel that sequences of this length get, and a description of it."""
+        layout = shared_layout([self.query.kernel])
+        if (devices := layout.size("cp")) == 1:
+            return self._local_kernel(seq, training)
+        if training and self.dropout:
+            raise ZooError("Ring attention has no dropout. Set attention_dropout=0, or use a preset without cp.")
+        if dividing(layout, seq, ["cp"]):
+            return ring, f"ring over {devices} devices"
+        kernel, name = self._local_kernel(seq, training)
+        return kernel, f"{name}, repeated on each of cp's devices: {seq} is no multiple of {2 * devices}"
+
+    def _local_kernel(self, seq: int, training: bool) -> tuple[Callable, str]:
         layout, dropout = shared_layout([self.query.kernel]), training and self.dropout > 0
         device, head_dim = layout.mesh.devices.flat[0], self.query.kernel.shape[-1]
         return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, dropout=dropout)
 
-    def _on_heads(self, x: jax.Array, attend: Callable[..., Any], *args: Any, cached: bool = False) -> list[jax.Array]:
-        """Run `attend(q, k, v, *args)` on each device's rows and heads."""
+    def _on_heads(
+        self, x: jax.Array, attend: Callable[..., Any], *args: Any, seq: Axes = (), cached: bool = False
+    ) -> list[jax.Array]:
+        """Run `attend(q, k, v, *args)` on each device's rows and heads, and its stretch of `seq`."""
         layout, (batch, heads) = shared_layout([self.query.kernel]), self._cuts(x)
         q, k, v = project(x, self.query, self.key, self.value)
         kv_heads = _head_axes(self.key) if heads else ()
         shares_heads = heads and not kv_heads  # too few to split: each device has projected some of the positions
-        kv_seq = token_cuts(layout, x.shape[:2])[1] if shares_heads else ()
+        kv_seq = token_cuts(layout, x.shape[:2])[1][len(seq) :] if shares_heads else ()
 
         def local(q: jax.Array, k: jax.Array, v: jax.Array, *args: Any) -> Any:
             if shares_heads:
                 k, v = (_own_heads(all_gather(a, kv_seq, 1), q.shape[2], heads) for a in (k, v))
             return attend(q, k, v, *args)
 
-        cuts, kv_cuts = (batch, (), heads, ()), (batch, kv_seq, kv_heads, ())
+        cuts, kv_cuts = (batch, seq, heads, ()), (batch, seq + kv_seq, kv_heads, ())
         out: list[Any] = [cuts, *[(batch, heads, (), ())] * (2 * cached)]
         return on_shards(layout, local, out, Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), *args)
 

@@ -1,5 +1,6 @@
 """What the layers share: declaring a parameter, and the mixed-precision pieces."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+
+from zoo.sharding.collectives import Held
 
 Dims = Mapping[str, int]  # logical axis -> length, in order
 
@@ -59,11 +62,19 @@ def keep_inputs_only(fn: Callable[..., Any], *args: Any, barrier: bool = False) 
     """
 
     def backward(saved: tuple[Any, ...], dy: Any) -> Any:
-        return jax.vjp(fn, *(lax.optimization_barrier(saved) if barrier else saved))[1](dy)
+        return jax.vjp(fn, *(_fenced(saved) if barrier else saved))[1](dy)
 
     wrapped = jax.custom_vjp(fn)
     wrapped.defvjp(lambda *inputs: (fn(*inputs), inputs), backward)
     return wrapped(*args)
+
+
+def _fenced(tree: Any) -> Any:
+    """A `Held` weight's gradient carrier stays outside the barrier, which would make the compiler form it."""
+    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Held))
+    fenced = lax.optimization_barrier([x.value if isinstance(x, Held) else x for x in leaves])
+    pairs = zip(leaves, fenced, strict=True)
+    return jax.tree.unflatten(structure, [dataclasses.replace(x, value=y) if isinstance(x, Held) else y for x, y in pairs])
 
 
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from zoo.layers import loss
 from zoo.layers.base import normal, param
-from zoo.sharding.collectives import Split, all_gather, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, apart, gather, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.layout import Axes, Layout
 from zoo.sharding.variables import shared_layout
 
@@ -45,27 +45,32 @@ class Vocabulary:
     def axes(self) -> Axes:
         return self.table.cuts[0]
 
+    def _cuts(self, shape: tuple[int, ...]) -> tuple[Axes, Axes, Axes]:
+        """Of the rows, and of the sequence: those that stay, and those that give way to the vocabulary's."""
+        batch, seq = token_cuts(self.layout, shape[:2])
+        return batch, *(apart(seq) if self.axes else (seq, ()))
+
     def lookup(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
-        batch, seq = token_cuts(self.layout, tokens.shape)
+        batch, kept, undone = self._cuts(tokens.shape)
 
         def local(ids: jax.Array, table: jax.Array) -> jax.Array:
             ids = ids - loss.first_row(table, self.axes)
             mine = (ids >= 0) & (ids < len(table))
             rows = jnp.where(mine[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0).astype(self.layout.dtype)
-            return reduce_scatter(rows, self.axes, ((), seq)) if self.axes else rows
+            return reduce_scatter(rows, self.axes, ((), undone)) if self.axes else rows
 
-        ids = Split(tokens.astype(jnp.int32), (batch, () if self.axes else seq))
-        return on_shards(self.layout, local, (batch, seq, ()), ids, self.table)
+        ids = Split(tokens.astype(jnp.int32), (batch, kept))
+        return on_shards(self.layout, local, (batch, kept + undone, ()), ids, self.table)
 
     def logits(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
-        batch, seq = token_cuts(self.layout, x.shape[:2])
+        batch, kept, undone = self._cuts(x.shape)
 
         def local(x: jax.Array, table: jax.Array) -> jax.Array:
-            x = all_gather(x, seq if self.axes else (), 1)
+            x = all_gather(x, undone, 1)
             return loss.logits(x.reshape(-1, x.shape[-1]), table).reshape(*x.shape[:2], -1)
 
-        out = (batch, () if self.axes else seq, self.axes)
-        return on_shards(self.layout, local, out, Split(x, (batch, seq, ())), self.table)[..., : self.size]
+        out = (batch, kept, self.axes)
+        return on_shards(self.layout, local, out, Split(x, (batch, kept + undone, ())), self.table)[..., : self.size]
 
     def cross_entropy(
         self,
@@ -75,18 +80,18 @@ class Vocabulary:
         chunk: int | None = None,
     ) -> Float[Array, ""]:
         """The weighted sum of the losses, from the logits of `chunk` tokens at a time on each device."""
-        batch, seq = token_cuts(self.layout, x.shape[:2])
-        tokens = (batch, () if self.axes else seq)
+        batch, kept, undone = self._cuts(x.shape)
+        tokens = (batch, kept)
 
         def local(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-            x = all_gather(x, seq if self.axes else (), 1)
+            x = all_gather(x, undone, 1)
             rows = chunk or loss.default_chunk(self.layout.platform, targets.size, len(table))
             share = functools.partial(loss.chunked_cross_entropy, self.size, self.axes, rows)
             return share(x.reshape(targets.size, -1), table, targets.ravel(), weights.ravel())[None]
 
         labels = Split(targets.astype(jnp.int32), tokens), Split(weights.astype(jnp.float32), tokens)
-        shares = (batch + (self.axes or seq),)
-        return on_shards(self.layout, local, shares, Split(x, (batch, seq, ())), self.table, *labels).sum()
+        shares = (batch + kept + self.axes,)
+        return on_shards(self.layout, local, shares, Split(x, (batch, kept + undone, ())), self.table, *labels).sum()
 
 
 class PositionEmbedding(nnx.Module):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from zoo.layers import grouped
 from zoo.layers.base import keep_inputs_only, normal, param, swiglu
-from zoo.sharding.collectives import Split, all_gather, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, apart, gather, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.dispatch import at_experts, invert, move
 from zoo.sharding.variables import shared_layout
 
@@ -74,14 +74,15 @@ class Experts(nnx.Module):
         ]
         owners, _, inner = matrices[0].cuts
         batch, seq = token_cuts(layout, x.shape[:2])
+        undone = apart(seq)[1] if inner else ()
         work = functools.partial(_run_experts, grouped.choose(layout.platform))
 
         def local(x: jax.Array, gates: jax.Array, choices: jax.Array, matrices: list[jax.Array]) -> jax.Array:
-            x, gates, choices = (all_gather(a, seq if inner else (), 1) for a in (x, gates, choices))
+            x, gates, choices = (all_gather(a, undone, 1) for a in (x, gates, choices))
             rows = jnp.repeat(x.reshape(-1, x.shape[-1]), top_k, axis=0)
             y = checkpoint_name(at_experts(work, rows, choices.ravel(), matrices, len(matrices[0]), owners), "matmul")
             y = (y.reshape(*gates.shape, -1) * gates[..., None]).sum(2).astype(x.dtype)
-            return reduce_scatter(y, inner, ((), seq)) if inner else y
+            return reduce_scatter(y, inner, ((), undone)) if inner else y
 
         tokens = (batch, seq, ())
         return on_shards(layout, local, tokens, *(Split(a, tokens) for a in (x, gates, choices)), matrices)

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from zoo.layers.base import Dims, add_bias, keep_inputs_only, matmul, normal, param
-from zoo.sharding.collectives import Split, all_gather, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, apart, gather, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.layout import Axes, Cuts
 from zoo.sharding.variables import shared_layout
 
@@ -50,7 +50,9 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     if layers[0].kernel.get_metadata("keep_gathered", False):
         outputs = _project(x, layers)
     else:  # Gathered weights and sequences are dropped after use, and gathered again in the backward pass.
-        outputs = keep_inputs_only(_project, x, layers, barrier=layout.splits_parameters or layout.size("tp") > 1)
+        outputs = keep_inputs_only(
+            _project, x, layers, barrier=(layout.splits_parameters and layout.reshard) or layout.size("tp") > 1
+        )
     outputs = [y if layer.adapter is None else y + layer.adapter(x) for y, layer in zip(outputs, layers, strict=True)]
     return [checkpoint_name(y, "matmul") for y in outputs]
 
@@ -62,21 +64,22 @@ def _project(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     features = kernels[0].cuts[:rank]
     summed: Axes = sum(features, ())
     tokens = token_cuts(layout, x.shape[:-rank])
+    kept, undone = (tuple(part) for part in zip(*map(apart, tokens), strict=True))
 
     def whole_unless(split_features: Cuts) -> Cuts:
         """tp cuts either the features or the sequence."""
-        return (tokens[0], *[()] * (len(tokens) - 1)) if any(split_features) else tokens
+        return kept if any(split_features) else tokens
 
     def local(x: jax.Array, ws: list[jax.Array], bs: list[jax.Array | None]) -> list[jax.Array]:
         column = any(any(kernel.cuts[rank:]) for kernel in kernels)
-        sequence = all_gather(x, tokens[1], 1) if column and len(tokens) > 1 else x
+        sequence = all_gather(x, undone[1], 1) if column and len(tokens) > 1 else x
         outputs = []
         for kernel, w, b in zip(kernels, ws, bs, strict=True):
             rows = sequence if any(kernel.cuts[rank:]) else x
             width = math.prod(w.shape[:rank])
             y = matmul(rows.reshape(-1, width), w.reshape(width, -1)).reshape(*rows.shape[:-rank], -1)
             if summed:
-                y = reduce_scatter(y, summed, ((), *tokens[1:]))
+                y = reduce_scatter(y, summed, undone)
             y = y if b is None else add_bias(y, b.reshape(-1))
             outputs.append(y.reshape(*y.shape[:-1], *w.shape[rank:]))
         return outputs

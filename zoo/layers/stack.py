@@ -1,7 +1,10 @@
 """Identical blocks whose parameters are stacked along a `layers` axis, and run scanned or unrolled."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,8 @@ from flax import nnx
 from zoo.errors import ZooError, unknown
 from zoo.sharding.collectives import constrain
 from zoo.sharding.layout import to_cuts
+from zoo.sharding.pipeline import Stage, run_pipeline
+from zoo.sharding.stages import live_places
 from zoo.sharding.variables import shared_layout, variables
 
 M = TypeVar("M", bound=nnx.Module)
@@ -25,6 +30,33 @@ def _matmuls(primitive: Any, *args: Any, **params: Any) -> bool:
 
 
 POLICIES = {"none": None, "matmuls": _matmuls, "full": jax.checkpoint_policies.nothing_saveable}
+
+
+class StackCall(NamedTuple):
+    stage: Stage
+    stacked: list[jax.Array]
+    x: jax.Array
+    args: Any
+    key: jax.Array | None
+
+
+_HOOK: contextvars.ContextVar[Callable[[StackCall], Any] | None] = contextvars.ContextVar("hook", default=None)
+
+
+@contextlib.contextmanager
+def intercepted(hook: Callable[[StackCall], Any]) -> Iterator[None]:
+    """While a model is traced in here, `hook` gives `run_stack`'s result."""
+    token = _HOOK.set(hook)
+    try:
+        yield
+    finally:
+        _HOOK.reset(token)
+
+
+def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` for a method that calls `run_stack`. It stands aside for a hook, which needs the caller's values."""
+    jitted = jax.jit(method)
+    return functools.wraps(method)(lambda *args: (method if _HOOK.get() else jitted)(*args))
 
 
 def stack(make: Callable[[nnx.Rngs], M], count: int, rngs: nnx.Rngs) -> M:
@@ -46,7 +78,8 @@ def run_stack(
 ) -> Any:
     """Apply `x = block(x, *args, key)` for each layer, each with a key of its own.
 
-    If a block returns `(x, extras)`, so does this, with the layers' extras stacked.
+    If a block returns `(x, extras)`, so does this, with the layers' extras stacked. A pipeline runs the rows in
+    parts: it cuts those of `args` that have a row for each of `x`'s, and adds up the extras.
     """
     if remat not in POLICIES:
         raise unknown("remat policy", remat, POLICIES)
@@ -65,15 +98,26 @@ def run_stack(
         return out if isinstance(out, tuple) else (out, None)
 
     apply = layer if remat == "none" else jax.checkpoint(layer, policy=POLICIES[remat], prevent_cse=not scan)
-    keys = None if key is None else jax.random.split(key, len(stacked[0]))
-    if scan:
-        x, extras = jax.lax.scan(lambda x, own: apply(x, own[0], own[1], args), x, (stacked, keys))
-    else:
-        apply, each = jax.jit(apply), []  # traced once for all layers
+    apply = apply if scan else jax.jit(apply)  # traced once for all layers
+
+    def stage(stacked: list[jax.Array], x: jax.Array, args: Any, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        keys = None if key is None else jax.random.split(key, len(stacked[0]))
+        if scan:
+            return jax.lax.scan(lambda x, own: apply(x, own[0], own[1], args), x, (stacked, keys))
+        each = []
         for index, arrays in enumerate(zip(*map(jnp.unstack, stacked), strict=True)):
             x, own = apply(x, list(arrays), None if keys is None else keys[index], args)
             each.append(own)
-        extras = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
+        return x, jax.tree.map(lambda *parts: jnp.stack(parts), *each)
+
+    first = next(iter(variables(blocks).values()))
+    if hook := _HOOK.get():
+        x, extras = hook(StackCall(stage, stacked, x, args, key))
+    elif (layout := shared_layout([first])).size("pp") > 1:
+        run = functools.partial(run_pipeline, layout, stage, microbatches=first.get_metadata("microbatches", None))
+        x, extras = jax.jit(run)(stacked, x, args, key)
+    else:
+        x, extras = stage(stacked, x, args, key)
     return x if extras is None else (x, extras)
 
 
@@ -88,7 +132,9 @@ def unstack(blocks: M) -> list[M]:
     for x, param in zip(stacked, jax.tree.leaves(blocks, lambda node: isinstance(node, nnx.Variable)), strict=True):
         placement = param.get_metadata("placement")
         x = x.astype(layout.dtype) if x.ndim > 2 and "routes" not in placement.axes else x
-        layers.append([constrain(layout, part, to_cuts(placement.storage)[1:]) for part in jnp.unstack(x)])
+        layers.append(
+            [constrain(layout, x[place], to_cuts(placement.storage)[1:]) for place in live_places(layout, len(x))]
+        )
     return [jax.tree.unflatten(tree, arrays) for arrays in zip(*layers, strict=True)]
 
 

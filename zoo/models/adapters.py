@@ -15,6 +15,7 @@ from zoo.errors import ZooError, check_int, check_number, check_seed
 from zoo.layers.linear import Adapter, Linear
 from zoo.models.registry import is_zoo_model
 from zoo.sharding.resolve import place
+from zoo.sharding.stages import to_live
 from zoo.sharding.variables import assign, declared, layout_of, matching, settle, values, variables
 
 M = TypeVar("M", bound=nnx.Module)
@@ -89,7 +90,10 @@ def initialize_adapters(model: Any, seed: int) -> None:
         }
 
     if stds:
-        assign(model, jax.jit(init, out_shardings={path: like[path].sharding for path in stds})())
+        assign(
+            model,
+            to_live(layout_of(model), jax.jit(init, out_shardings={path: like[path].sharding for path in stds})()),
+        )
 
 
 def adapter_of(model: Any, kernel: str) -> tuple[str, str] | None:

@@ -19,7 +19,7 @@ from zoo.layers.cache import Cache
 from zoo.layers.embedding import Vocabulary
 from zoo.layers.kernels import Segments
 from zoo.layers.loss import nan_if_outside
-from zoo.layers.stack import describe_stack
+from zoo.layers.stack import compiled, describe_stack
 from zoo.models.base import Key, Model
 from zoo.models.config import DecoderConfig
 from zoo.sharding.variables import shared_layout
@@ -131,12 +131,12 @@ class Decoder(Model):
             "layers": describe_stack(self.blocks, c.remat, c.scan),
         }
 
-    @jax.jit
+    @compiled
     def _logits(self, inputs: Tokens, segments: Segments, key: Key) -> jax.Array:
         x, head, _ = self._hidden(inputs, segments, None, key)
         return head.logits(x)
 
-    @jax.jit
+    @compiled
     def _loss(
         self, inputs: Tokens, targets: Tokens, weights: jax.Array, segments: Segments, key: Key
     ) -> tuple[jax.Array, Sums]:

@@ -12,7 +12,7 @@ from zoo import layers
 from zoo.data.batch import check_images
 from zoo.layers import dropout
 from zoo.layers.base import split_key
-from zoo.layers.stack import describe_stack
+from zoo.layers.stack import compiled, describe_stack
 from zoo.models.base import Key, Model
 from zoo.models.config import MixerConfig
 
@@ -53,7 +53,7 @@ class Mixer(Model):
         """The choices that were made for this platform and layout."""
         return {"layers": describe_stack(self.blocks, self.config.remat, self.config.scan)}
 
-    @jax.jit
+    @compiled
     def _logits(self, images: Images, key: Key) -> jax.Array:
         c = self.config
         side = c.image_size // c.patch_size

@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from zoo.models.registry import is_zoo_model
-from zoo.sharding.layout import bytes_per_device
+from zoo.sharding.layout import Layout, bytes_per_device
+from zoo.sharding.stages import idle_fraction
 from zoo.sharding.variables import layout_of, values
 from zoo.training.setup import Setup
 
@@ -39,6 +40,7 @@ def summary(setup: Setup, trainer: Any) -> list[tuple[str, str]]:
             f"global batch {options.batch_size} = {per_replica} per replica x {layout.replicas} replicas x "
             f"{options.microbatches} microbatches" + (f", of {options.seq_len} tokens" if options.seq_len else ""),
         ),
+        *([("pipeline", _pipeline(layout, options.microbatches))] if layout.size("pp") > 1 else []),
         *(model.describe(options.seq_len) if is_zoo_model(model) else {}).items(),
         *(("data", note) for note in setup.notes),
         ("optimizer", f"AdamW, peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"),
@@ -46,6 +48,12 @@ def summary(setup: Setup, trainer: Any) -> list[tuple[str, str]]:
     ]
     whole = [f"{path} (over {', '.join(p.replicated)})" for path, p in layout.params.items() if p.replicated]
     return lines + ([("replicated", f"no dimension divides in {', '.join(whole)}")] if whole else [])
+
+
+def _pipeline(layout: Layout, microbatches: int) -> str:
+    idle, chunks = idle_fraction(layout, microbatches), f" of {layout.chunks} chunks" * (layout.chunks > 1)
+    advice = "; more --microbatches would lower that" * (idle > 0.2)
+    return f"{layout.schedule}, {layout.size('pp')} stages{chunks}, idle {idle:.1%} of the time{advice}"
 
 
 class Display:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from zoo.data.batch import Batch
-from zoo.sharding.collectives import Split, constrain, live, sum_copies
+from zoo.sharding.collectives import Split, constrain, cut_rows, sum_copies
 from zoo.sharding.layout import Layout, to_cuts
 from zoo.sharding.variables import is_key
 
@@ -41,7 +41,7 @@ def measure(forward: Forward, layout: Layout, microbatches: int, params: Arrays,
     """The loss's sums alone, by microbatch where the rows divide."""
     if microbatches == 1 or len(jax.tree.leaves(batch)[0]) % (layout.replicas * microbatches):
         return forward(params, state, batch)[0]
-    parts = jax.tree.map(lambda x: _cut(layout, x, microbatches), batch)
+    parts = jax.tree.map(lambda x: cut_rows(layout, x, microbatches), batch)
     return jax.tree.map(lambda x: x.sum(0), lax.map(lambda part: forward(params, state, part)[0], parts))
 
 
@@ -65,7 +65,9 @@ def accumulate(
     if microbatches == 1:
         return differentiate(state, batch)
     zeros = in_update_layout(layout, {path: jnp.zeros(x.shape, _wide(x)) for path, x in params.items()})
-    (grads, state), sums = lax.scan(add, (zeros, state), jax.tree.map(lambda x: _cut(layout, x, microbatches), batch))
+    (grads, state), sums = lax.scan(
+        add, (zeros, state), jax.tree.map(lambda x: cut_rows(layout, x, microbatches), batch)
+    )
     return grads, jax.tree.map(lambda x: x.sum(0), sums), state
 
 
@@ -73,15 +75,15 @@ def _wide(x: jax.Array) -> Any:
     return jnp.promote_types(x.dtype, jnp.float32)
 
 
-def _cut(layout: Layout, rows: jax.Array, microbatches: int) -> jax.Array:
-    """`[microbatch, rows, ...]`, such that every row stays on its device."""
-    replicas = layout.size(*live(layout, layout.batch_axes))
-    rows = rows.reshape(replicas, microbatches, -1, *rows.shape[1:]).swapaxes(0, 1)
-    return constrain(layout, rows.reshape(microbatches, -1, *rows.shape[3:]), ((), layout.batch_axes))
-
-
 def accumulate_per_replica(
-    forward: Forward, layout: Layout, microbatches: int, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch
+    accumulate: Callable[..., Any],
+    forward: Forward,
+    layout: Layout,
+    microbatches: int,
+    frozen: Arrays,
+    params: Arrays,
+    state: Arrays,
+    batch: Batch,
 ) -> tuple[Arrays, Sums, Arrays]:
     """Like `accumulate`, but each dp replica adds up its microbatches as if alone. Gradients then cross dp once."""
 

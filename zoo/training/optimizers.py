@@ -48,7 +48,7 @@ def state_shardings(layout: Layout, state: Any) -> Any:
         for start in range(len(keys)):
             placement = layout.params.get(path_of(keys[start:]))
             if placement and placement.shape == leaf.shape:
-                return layout.sharding(placement.update)
+                return layout.sharding(placement.update).with_memory_kind("pinned_host" if layout.offload else "device")
         return layout.sharding()
 
     return jax.tree.map_with_path(sharding, state)

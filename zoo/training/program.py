@@ -14,12 +14,15 @@ from zoo.data.batch import Batch, check_fields
 from zoo.errors import ZooError
 from zoo.layers.loss import nan_if_outside
 from zoo.models.registry import is_zoo_model
-from zoo.sharding.collectives import constrain
+from zoo.sharding.collectives import Held, constrain, gather_ahead
 from zoo.sharding.layout import to_cuts
 from zoo.sharding.variables import layout_of, path_of, values, variables
-from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, in_update_layout, measure
+from zoo.training import one_f_one_b
+from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, measure
+from zoo.training.updates import Updater, widened
 
 Loss = Callable[[Any, Batch], tuple[Any, Any, dict[str, Any]]]
+HELD = ":held"
 
 
 def default_loss(model: Any, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
@@ -63,11 +66,12 @@ class Program:
         trains: bool,
         frozen: set[str],
     ) -> None:
-        self.tx = optax.with_extra_args_support(tx)  # some, like reduce_on_plateau, want the loss
         self.loss, self.microbatches, self.layout = loss, microbatches, layout_of(model)
-        self.accumulate = accumulate_per_replica if self._reduces_once(model) else accumulate
+        self.updater, self.accumulate = Updater(tx, self.layout, self._for_optax), self._schedule(model)
         view = nnx.clone(model)
         nnx.pop(view, nnx.Intermediate)
+        for param in variables(view, nnx.Param).values():
+            param.set_metadata(microbatches=microbatches)  # for a pipeline, which takes the batch whole
         (view.train if trains else view.eval)()
         self.training = nnx.graphdef(view)
         view.eval()
@@ -85,31 +89,60 @@ class Program:
             for path, param in variables(model, nnx.Param).items()
             if not param.get_metadata("gathered_in_layer", False) and "layers" not in self.layout.params[path].axes
         }
-
-    def init(self, params: Arrays) -> optax.OptState:
-        return self.tx.init(self._for_optax(params))
+        self.ours = {
+            path for path, x in variables(model, nnx.Param).items() if x.get_metadata("gathered_in_layer", False)
+        }
 
     def step(
         self, frozen: Arrays, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
     ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
         forward = functools.partial(self._forward, self.training)
-        grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, frozen, params, state, batch)
-        grads, shards = jax.tree.map(sums.mean, grads), self._for_optax(params)
+        fixed, exact = {**frozen, **self._held({**frozen, **params})}, {**params, **widened(self.layout, params)}
+        grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, fixed, exact, state, batch)
+        grads = jax.tree.map(sums.mean, grads)
         loss, norm = sums.mean(sums.loss), optax.tree.norm(grads)
-        updates, new_opt_state = self.tx.update(self._for_optax(grads), opt_state, shards, value=loss)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        if_finite = functools.partial(jax.tree.map, functools.partial(jnp.where, finite))
-        # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
-        shards = if_finite(optax.apply_updates(shards, updates), shards)
-        updated = in_update_layout(self.layout, {path_of(keys): x for keys, x in jax.tree.leaves_with_path(shards)})
+        updated, opt_state = self.updater.update(grads, opt_state, params, loss, finite)
         # Random counters move on after a skipped step; statistics must not take in its values.
-        state = {p: if_finite(x, state[p]) if jnp.issubdtype(x.dtype, jnp.inexact) else x for p, x in after.items()}
+        state = {
+            p: jnp.where(finite, x, state[p]) if jnp.issubdtype(x.dtype, jnp.inexact) else x for p, x in after.items()
+        }
         metrics = {**sums.report(), "grad_norm": norm, "skipped": (~finite).astype(jnp.int32)}
-        return updated, state, if_finite(new_opt_state, opt_state), metrics
+        return updated, state, opt_state, metrics
 
     def measure(self, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> Sums:
         forward = functools.partial(self._forward, self.evaluation)
-        return measure(forward, self.layout, self.microbatches, {**frozen, **params}, state, batch)
+        return measure(
+            forward,
+            self.layout,
+            1 if self.layout.size("pp") > 1 else self.microbatches,
+            {**frozen, **params},
+            state,
+            batch,
+        )
+
+    def _schedule(self, model: nnx.Module) -> Callable[..., tuple[Arrays, Sums, Arrays]]:
+        def whole(forward: Any, layout: Any, _: int, *arrays: Any) -> Any:
+            return accumulate(forward, layout, 1, *arrays)
+
+        schedule: Any = accumulate if self.layout.size("pp") == 1 else whole
+        if self.layout.schedule == "1f1b":
+            if changing := variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState))):
+                raise ZooError(f"schedule=1f1b cannot keep {next(iter(changing))} up to date. Use schedule=gpipe.")
+            schedule = one_f_one_b.accumulate
+        return functools.partial(accumulate_per_replica, schedule) if self._reduces_once(model) else schedule
+
+    def _held(self, params: Arrays) -> Arrays:
+        """What the zoo's layers read in place of a parameter, filed under its path and HELD."""
+        layout, held = self.layout, {}
+        for path in self.ours:
+            x, placement = params[path], layout.params[path]
+            if not layout.reshard:  # Norms, routers and positions are used in float32.
+                precise = {"routes", "positions"} & set(placement.axes) or set(placement.axes) <= {"layers", "embed"}
+                held[path + HELD] = gather_ahead(layout, placement, x, None if precise else layout.dtype)
+            elif x.dtype != jnp.float32:
+                held[path + HELD] = x
+        return held
 
     def _reduces_once(self, model: nnx.Module) -> bool:
         """Whether gradients cross dp once a step rather than once a microbatch."""
@@ -125,13 +158,16 @@ class Program:
 
     def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
         stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self.stock.items()}
-        arrays = {**params, **stock, **state}
+        held = {
+            path: Held(params[path], params[path + HELD], not self.layout.reshard)
+            for path in self.ours
+            if path + HELD in params
+        }
+        arrays = {**params, **stock, **held, **state}
         model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.variables))
         sums = _to_sums(self.loss(model, batch))
         after = values(model)
         return sums, {path: after[path] for path in state}
 
     def _for_optax(self, arrays: Arrays) -> nnx.State:
-        """The tree that `nnx.Optimizer` would give the transformation, in the update layout."""
-        arrays = in_update_layout(self.layout, arrays)
         return jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.params)

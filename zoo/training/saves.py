@@ -20,7 +20,9 @@ from zoo.errors import DamagedError, ZooError
 from zoo.files import PathLike
 from zoo.models.adapters import LoRA, lora_of
 from zoo.models.provenance import Provenance
-from zoo.sharding.variables import assign, is_key, path_of, values
+from zoo.sharding.stages import to_live
+from zoo.sharding.variables import assign, is_key, layout_of, path_of, values
+from zoo.training.updates import WithMaster
 
 
 class Saves:
@@ -104,21 +106,26 @@ class Saves:
         saved.check_weights(model)
         if (was := saved.meta["lora"]) and LoRA.of(**was) != lora_of(model):
             raise ZooError(f"{saved.path} has adapters with {was}. Give zoo.lora the same.")
-        for group, arrays in like.items():
-            saved.check(group, {name: x.shape for name, x in arrays.items()})
+        for group in ("optimizer", "random"):
+            saved.check(group, {name: x.shape for name, x in like[group].items()})
         if batches is not None and saved.meta["data"] is None:
             raise ZooError(f"{saved.path} was saved without its batches, so it has no position to give them.")
         with together(self._shared):
             saved.tokenizer()  # if it is damaged, so is the checkpoint
-        read = {group: saved.read(group, x, model) for group, x in {"weights": values(model, WEIGHTS), **like}.items()}
+        weights = values(model, WEIGHTS)
+        like["weights"] = {**weights, **like["weights"]}
+        read = {group: to_live(layout_of(model), saved.read(group, x, model)) for group, x in like.items()}
         with together(self._shared):
             if batches is not None:
                 resumable(batches).set_state(saved.meta["data"])
         for name, x in values(model, RANDOM).items():
             if is_key(x):
                 read["random"][name] = jax.random.wrap_key_data(read["random"][name], impl=jax.random.key_impl(x))
-        assign(model, {**read["weights"], **read["random"]})
-        opt_state = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], opt_state)
+        master, inner = _apart(opt_state)
+        master = {path: read["weights"][path] for path in master}
+        assign(model, {**read["weights"], **_narrowed(master, weights), **read["random"]})
+        inner = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], inner)
+        opt_state = WithMaster(master, inner) if master else inner
         if saved.meta["base"] and isinstance(getattr(model, "provenance", None), Provenance):
             model.provenance = saved.provenance()  # type: ignore[attr-defined]  # its source may have moved on
         self._ours[saved.path.parent.parent] = {saved.meta["step"]}
@@ -137,9 +144,11 @@ class Saves:
         return position in (None, self._on_disk[1]) and [id(ref()) for ref in before] == list(map(id, now))
 
     def _training_state(self, opt_state: Any) -> dict[str, Arrays]:
-        """What a resume needs beside the weights. Random keys are stored as their plain integers."""
+        """What a resume needs. Master weights are saved as the weights, and random keys as their plain integers."""
+        master, inner = _apart(opt_state)
         return {
-            "optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(opt_state)},
+            "weights": master,
+            "optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(inner)},
             "random": {p: jax.random.key_data(x) if is_key(x) else x for p, x in values(self._model, RANDOM).items()},
         }
 
@@ -152,3 +161,14 @@ def resumable(batches: Any) -> Any:
 
 def _name(keys: tuple[Any, ...]) -> str:
     return path_of(keys) or "state"
+
+
+def _apart(opt_state: Any) -> tuple[Any, Any]:
+    return opt_state if isinstance(opt_state, WithMaster) else ({}, opt_state)
+
+
+def _narrowed(master: Arrays, like: Arrays) -> Arrays:
+    def narrow(master: Arrays) -> Arrays:
+        return {path: jax.device_put(x, jax.memory.Space.Device).astype(like[path].dtype) for path, x in master.items()}
+
+    return jax.jit(narrow, out_shardings={path: like[path].sharding for path in master})(master) if master else {}

@@ -79,7 +79,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         raise ZooError(f"{folder.name} is both SOURCE and --out. Change --out, or repeat the first command.")
 
     def plan(source: Source) -> tuple[Any, int]:
-        model = source.abstract(options.preset, dtype=options.dtype)
+        model = source.abstract(options.preset, dtype=options.dtype, param_dtype=options.param_dtype)
         layout = layout_of(model)
         # A resumed run keeps its batch size, which would otherwise be rounded for today's devices.
         usual = folder.stored and folder.stored["options"]["batch_size"]

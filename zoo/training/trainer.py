@@ -60,12 +60,12 @@ class Trainer:
 
         program = Program(model, tx, loss or default_loss, microbatches, self._trains, set(self._frozen))
         _, params, _ = self._arrays()
-        abstract = jax.eval_shape(program.init, params)
+        abstract = jax.eval_shape(program.updater.init, params)
         opt_shardings = state_shardings(layout, abstract)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in params.values()):  # a model to compile for, not to run
             self.opt_state = jax.tree.map(lambda x, s: x.update(sharding=s), abstract, opt_shardings)
         else:
-            self.opt_state = jax.jit(program.init, out_shardings=opt_shardings)(params)
+            self.opt_state = jax.jit(program.updater.init, out_shardings=opt_shardings)(params)
         storage = {path: layout.sharding(layout.params[path].storage) for path in params}
         self._step = jax.jit(
             program.step,

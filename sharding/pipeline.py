@@ -1,0 +1,65 @@
+"""The GPipe and interleaved schedules: microbatches go forward through the stages, and autodiff brings them back."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from zoo.sharding.collectives import constrain, cut_rows, join_rows, live, token_cuts
+from zoo.sharding.layout import Layout
+from zoo.sharding.stages import last_tick, on_stages, pass_on, task
+
+# From some layers' stacked arrays, x, the other arguments and a key, to x and those layers' stacked extras.
+Stage = Callable[[list[jax.Array], jax.Array, Any, jax.Array | None], tuple[jax.Array, Any]]
+
+
+def run_pipeline(
+    layout: Layout, stage: Stage, stacked: list[jax.Array], x: jax.Array, args: Any, key: Any, microbatches: int | None
+) -> tuple[jax.Array, Any]:
+    """What `stage` gives for all layers and rows at once. Extras must be sums over the rows."""
+    stages, chunks, rows = layout.size("pp"), layout.chunks, len(x)
+    per_replica, uneven = divmod(rows, layout.size(*live(layout, layout.batch_axes)))
+    count = 1 if uneven else math.gcd(per_replica, microbatches or stages)
+    ticks = np.arange(last_tick(layout, count - 1) + 1)
+    leaves, tree = jax.tree.flatten(args)
+    by_row = {i: cut_rows(layout, a, count) for i, a in enumerate(leaves) if np.shape(a)[:1] == (rows,)}
+    whole = {i: a for i, a in enumerate(leaves) if i not in by_row and isinstance(a, jax.Array)}
+
+    def local(stacked: list[jax.Array], xs: jax.Array, by_row: Any, whole: Any, key: Any) -> tuple[jax.Array, Any]:
+        me = lax.axis_index("pp")
+        stacked = [a.reshape(chunks, -1, *a.shape[1:]) for a in stacked]
+
+        def work(x: jax.Array, microbatch: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
+            own = {**whole, **{i: lax.dynamic_index_in_dim(a, microbatch, keepdims=False) for i, a in by_row.items()}}
+            own_args = jax.tree.unflatten(tree, [own.get(i, a) for i, a in enumerate(leaves)])
+            own_key = None if key is None else jax.random.fold_in(key, (microbatch * chunks + chunk) * stages + me)
+            return stage([lax.dynamic_index_in_dim(a, chunk, keepdims=False) for a in stacked], x, own_args, own_key)
+
+        def tick(previous: jax.Array, now: Any) -> tuple[jax.Array, Any]:
+            microbatch, chunk = task(layout, now[0], me)
+            x = jnp.where((me == 0) & (chunk == 0), now[1], pass_on(previous))
+            x = constrain(layout, x, token_cuts(layout, x.shape[:2]))
+            if chunks == 1:
+                y, extras = work(x, microbatch, 0)
+            else:  # or the backward pass would keep a copy of the chunk's weights for every tick
+                y, extras = jax.checkpoint(work, policy=_all_but_slices, prevent_cse=False)(x, microbatch, chunk)
+            counts = (jnp.arange(chunks) == chunk) & (microbatch >= 0) & (microbatch < count)
+            return y, (y, jax.tree.map(lambda e: jnp.where(counts.reshape(-1, *[1] * e.ndim), e, 0), extras))
+
+        # An idle stage works on real rows too, which cannot give a NaN where the others do not.
+        entering = xs[np.minimum(task(layout, ticks, 0)[0], count - 1)]
+        _, (ys, extras) = lax.scan(tick, xs[0], (ticks, entering))
+        return ys[last_tick(layout, np.arange(count))][None], jax.tree.map(lambda e: e.sum(0), extras)
+
+    run = on_stages(layout, local, (P("pp"), P(), P(), P(), P()), (P("pp"), P(None, "pp")))
+    ys, extras = run(stacked, cut_rows(layout, x, count), by_row, whole, key)
+    return join_rows(layout, ys[-1]), jax.tree.map(lambda e: e.reshape(-1, *e.shape[2:]), extras)
+
+
+def _all_but_slices(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name not in ("dynamic_slice", "squeeze", "slice", "split", "unstack")

@@ -1,0 +1,53 @@
+"""An optimizer's update, with its state where the layout wants it: perhaps on the host, perhaps with master weights."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from zoo.sharding.layout import Layout
+from zoo.sharding.variables import path_of
+from zoo.training.gradients import Arrays, in_update_layout
+
+
+class WithMaster(NamedTuple):
+    """The state of an optimizer for bfloat16 weights: their float32 values, by path, and Optax's own state."""
+
+    master: Arrays
+    inner: optax.OptState
+
+
+class Updater:
+    """`as_tree` gives arrays the structure that `nnx.Optimizer` would hand the transformation."""
+
+    def __init__(self, tx: optax.GradientTransformation, layout: Layout, as_tree: Callable[[Arrays], Any]) -> None:
+        self._tx = optax.with_extra_args_support(tx)  # some, like reduce_on_plateau, want the loss
+        self._layout, self._as_tree = layout, lambda arrays: as_tree(in_update_layout(layout, arrays))
+
+    def init(self, params: Arrays) -> Any:
+        master = in_update_layout(self._layout, widened(self._layout, params))
+        inner = self._tx.init(self._as_tree({**params, **master}))
+        return WithMaster(master, inner) if master else inner
+
+    def update(
+        self, grads: Arrays, state: Any, params: Arrays, loss: jax.Array, finite: jax.Array
+    ) -> tuple[Arrays, Any]:
+        """Unless `finite`, nothing changes."""
+        state = jax.device_put(state, jax.memory.Space.Device) if self._layout.offload else state
+        master, inner = state if isinstance(state, WithMaster) else ({}, state)
+        # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
+        shards = self._as_tree({**params, **master})
+        updates, new_inner = self._tx.update(self._as_tree(grads), inner, shards, value=loss)
+        new = optax.apply_updates(shards, updates), new_inner
+        shards, inner = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, (shards, inner))
+        exact = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(shards)}
+        stored = in_update_layout(self._layout, {path: x.astype(params[path].dtype) for path, x in exact.items()})
+        return stored, WithMaster({path: exact[path] for path in master}, inner) if master else inner
+
+
+def widened(layout: Layout, params: Arrays) -> Arrays:
+    """In float32, those that `param_dtype` has narrowed."""
+    narrow = layout.param_dtype != "float32"
+    return {path: x.astype(jnp.float32) for path, x in params.items() if narrow and x.dtype == layout.param_dtype}
