@@ -14,7 +14,7 @@ test: $(VENV)/installed
 test-slow: $(VENV)/installed
 	$(BIN)/pip install --quiet torch==2.13.0 transformers wandb
 	$(BIN)/pip install --quiet --no-deps timm
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -57,22 +57,19 @@ def read(path: Path, text: IO[str], field: str | None) -> Records:
 def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, Any], int, list[str]]:
     """The dialect, the number of lines above the header, and the header."""
     wanted = {field.strip().casefold()} if field else {"text", "prompt", "completion"}
-    found = []
+    found, cut = [], len(start) == streams.BLOCK
     for delimiter in (NO_DELIMITER, *DELIMITERS):
-        rows = _sample(start, delimiter=delimiter)
+        rows, full = _sample(start, delimiter=delimiter), 0
         usual = collections.Counter(len(row) for _, row in rows).most_common(1)[0][0] if rows else 0
         for index, (above, row) in enumerate(rows[:HEADER_WITHIN]):
             named = any(cell.strip().casefold() in wanted for cell in row)
             plausible = len(row) == usual and all(NAME.fullmatch(cell.strip()) for cell in row)
-            # A header that names the field wins, but not over an earlier one that all rows fit.
-            if named or (plausible and (len(row) > 1 or not index)):
-                fits = len(row) > 1 and all(
-                    len(other) == len(row) for _, other in rows[index : -1 if len(start) == streams.BLOCK else None]
-                )
-                found.append(
-                    ((named and fits, fits, named, len(row), -above, delimiter == NO_DELIMITER), delimiter, above, row)
-                )
-            if named or (len(row) == usual > 1 and all(cell.strip() for cell in row[1:])):
+            if (named and (plausible or not full)) or (plausible and not full and (len(row) > 1 or not index)):
+                fits = len(row) > 1 and all(len(x) == len(row) for _, x in rows[index : -1 if cut else None])
+                rank = named and fits, fits, named, len(row), -above, delimiter == NO_DELIMITER
+                found.append((rank, delimiter, above, row))
+            # One full row may be a title. Below two, `text` is more likely a value than a name.
+            if named or (full := full + (len(row) == usual > 1 and all(cell.strip() for cell in row[1:]))) > 1:
                 break
     if not found:
         raise ZooError(f"{path} has no header row that names its columns. Add one with `text`, or name the --field.")

@@ -19,10 +19,14 @@ ENDLESS = 10**6
 
 
 def test_two_hosts_give_one_devices_gradients():
-    presets = ["ddp", "zero2", "fsdp", "hsdp", "hybrid"]
-    rows = json.loads(succeed("verify", "gpt-nano", *SMALL, "--presets", *presets, "--simulate", "2x2", "--json")[0])
+    presets = ["ddp", "zero2", "fsdp", "hsdp", "hybrid", "pp"]
+    rows = json.loads(
+        succeed(
+            "verify", "gpt-nano", *SMALL, "--set", "layers=2", "--presets", *presets, "--simulate", "2x2", "--json"
+        )[0]
+    )
     assert [(row["preset"], row["ok"]) for row in rows] == [(preset, True) for preset in presets]
-    assert rows[3]["mesh"] == {"dp": 2, "fsdp": 2}
+    assert (rows[3]["mesh"], rows[5]["mesh"]) == ({"dp": 2, "fsdp": 2}, {"pp": 2, "dp": 2})
 
 
 def test_data_evaluation_and_checkpoints_on_two_hosts(corpus, tmp_path):

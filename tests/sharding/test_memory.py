@@ -7,6 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from helpers import abstract, make_batch, tiny
+from programs import scratch
 
 import zoo
 
@@ -39,12 +40,6 @@ def test_weights_are_born_split(preset, parts):
     model = zoo.load("gpt-nano", preset, layers=2, seq_len=8)
     state = nnx.state(model)
     assert held(state) == pytest.approx(sum(x.nbytes for x in jax.tree.leaves(state)) / parts, rel=0.03)
-
-
-def scratch(preset, microbatches=1, rows=32, seq=8, **config):
-    model = abstract(preset, **config)
-    trainer = zoo.Trainer(model, optax.adam(1e-3), microbatches=microbatches)
-    return trainer.lower(make_batch(rows, seq)).compile().memory_analysis().temp_size_in_bytes
 
 
 def test_zero2_accumulates_shards_where_zero1_accumulates_whole_gradients():

@@ -42,7 +42,10 @@ def crossing_axes(mesh, attribute):
 
 
 def mesh_for(preset, devices):
-    return resolve.resolve(preset, {"w": Tensor((64, 64), ("embed", "mlp"), (64, 64))}, devices=devices).mesh
+    shape = (4, 64, 64, 8)
+    return resolve.resolve(
+        preset, {"w": Tensor(shape, ("layers", "embed", "heads", "head_dim"), shape)}, devices=devices
+    ).mesh
 
 
 @pytest.mark.parametrize("process_per_gpu", [False, True])
@@ -55,6 +58,8 @@ def mesh_for(preset, devices):
         ("tp", {"dp": 4, "tp": 4}, {"dp"}),
         ("hybrid", {"dp": 4, "fsdp": 2, "tp": 2}, {"dp"}),
         ("dp=2,fsdp=4,tp=2", {"dp": 2, "fsdp": 4, "tp": 2}, {"dp", "fsdp"}),
+        ("cp=4,dp=4", {"dp": 4, "cp": 4}, {"dp"}),
+        ("pp=4,fsdp=4", {"pp": 4, "fsdp": 4}, {"pp"}),
         (Preset(ici={"dp": 4}, dcn={"fsdp": 4}), {"dp": 4, "fsdp": 4}, {"fsdp"}),
     ],
 )

@@ -61,7 +61,7 @@ def test_a_split_that_does_not_divide_is_refused_with_the_sizes_that_work():
         ("dp=two", "Cannot read"),
         ("fdsp=8", "Did you mean 'fsdp'"),
         ("dp=8,zero=4", "zero must be"),
-        ("dp=4,pp=2", "not supported"),
+        ("fsdp,tp=2", "A name sets the sizes"),
         ([("tpu", "fsdp")], "No preset rule matches 'cpu"),
         ([("(", "fsdp")], "not a regular expression"),
         (["fsdp"], "pairs"),

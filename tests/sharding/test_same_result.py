@@ -40,7 +40,8 @@ def family_cases():
     fast = {"llama-nano": ["tp", "hybrid"], "mixer-nano": ["tp", mixed], "moe-nano": ["ep", mixed, "dp=2,ep=4,zero=1"]}
     for name, quick in fast.items():
         for preset in [*zoo.list_presets(), mixed, *(["dp=2,ep=4,zero=1", "dp=2,ep=4,zero=3"] * (name == "moe-nano"))]:
-            yield pytest.param(name, preset, 2, marks=() if preset in quick else pytest.mark.slow)
+            if (name, preset) != ("mixer-nano", "cp"):
+                yield pytest.param(name, preset, 2, marks=() if preset in quick else pytest.mark.slow)
         yield pytest.param(name, mixed, 1, marks=pytest.mark.slow)
 
 

@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 import optax
+from helpers import abstract, make_batch
 from jax.extend import core
 
 import zoo
@@ -52,3 +53,8 @@ def collectives(model, rows, microbatches=1):
                 arrays = equation.outvars if kind == "all_gather" else equation.invars
                 found += [Collective(kind, axes, x.aval.dtype.name, x.aval.shape, trips) for x in arrays]
     return found
+
+
+def scratch(preset, microbatches=1, rows=32, seq=8, **config):
+    trainer = zoo.Trainer(abstract(preset, **config), optax.adam(1e-3), microbatches=microbatches)
+    return trainer.lower(make_batch(rows, seq)).compile().memory_analysis().temp_size_in_bytes

@@ -161,7 +161,7 @@ def test_bad_tokens_are_refused(tokens, message):
         ("gpt-nano", {"dtype": "float16"}, "bfloat16"),
         ("gpt-nano", {"devices": 4}, "list of distinct JAX devices"),
         ("gpt-nano", {"seed": -1}, "seed"),
-        ("gpt-small", {"pretrained": True}, "no pretrained weights"),
+        ("gpt-nano", {"pretrained": True}, "no pretrained weights"),
     ],
 )
 def test_a_bad_load_is_refused(source, options, message):
