@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -22,7 +22,10 @@ SEQ_LEN, BATCH, ROUNDS = 1024, 64, 7
 
 
 def peak() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    """In MB, since the last call."""
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    Path("/proc/self/clear_refs").write_text("5")
+    return int(kilobytes) / 1000
 
 
 def seconds(action) -> float:
@@ -45,7 +48,7 @@ def layout():
 def huge(folder: Path) -> None:
     with open(folder / "a.bin", "wb") as file:
         file.truncate(2 * 10**10)
-    text, where, idle = zoo.data.text, layout(), peak()
+    text, where, _, idle = zoo.data.text, layout(), peak(), peak()
     for step in (0, 10**6):
         start = time.perf_counter()
         batches = text(folder / "a.bin", where, seq_len=SEQ_LEN, batch_size=BATCH)
@@ -93,8 +96,7 @@ def preparing(folder: Path, text: Path) -> None:
 def once(folder: Path, file: Path) -> None:
     prepare, tokenizer = zoo.data.prepare, zoo.data.Tokenizer.load("gpt2")
     spent = seconds(lambda: prepare(file, folder / "out", tokenizer))
-    high = next(line.split()[1] for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
-    print(f"{file.stat().st_size / 1e6:.0f} MB: {spent:.1f} s, peak {int(high) / 1000:.0f} MB")
+    print(f"{file.stat().st_size / 1e6:.0f} MB: {spent:.1f} s, peak {peak():.0f} MB")
 
 
 if __name__ == "__main__":

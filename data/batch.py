@@ -32,6 +32,8 @@ def check_ids(name: str, ids: Any, vocab_size: int | None, counted: Any = True) 
     if vocab_size is None:
         return
     ids = np.asarray(ids)
+    if not ids.size or 0 <= ids.min() <= ids.max() < vocab_size:
+        return
     bad = ((ids < 0) | (ids >= vocab_size)) & counted
     if bad.any():
         raise ZooError(

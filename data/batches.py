@@ -1,7 +1,6 @@
 """Grain pipelines that end in global batches on the devices, in an order set by seed and step alone."""
 
 import functools
-import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ import grain
 import numpy as np
 
 from zoo.data.batch import Batch
+from zoo.data.order import Shuffled
 from zoo.data.placement import host_rows, host_to_global
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, check_seed, unknown
@@ -50,7 +50,7 @@ class Batches:
         self._place = functools.partial(host_to_global, layout=layout)
         rows = host_rows(layout, batch_size)
         self._identity = {**identity, "batch_size": int(batch_size), "seed": None if seed is None else int(seed)}
-        order = range(records) if seed is None else _shuffled(counts, shares, check_seed(seed))
+        order = functools.partial(_in_order, records) if seed is None else Shuffled(counts, shares, check_seed(seed))
         steps = sys.maxsize // batch_size - 1 if self.endless else -(-records // batch_size)
         load = functools.partial(_load, order, rows, batch_size, collate)
         self._dataset = grain.MapDataset.range(steps).map(load)
@@ -119,12 +119,10 @@ def check_request(layout: Layout, batch_size: int, split: str) -> None:
         raise unknown("split", split, SPLITS)
 
 
-def _shuffled(counts: Sequence[int], shares: Sequence[float], seed: int) -> grain.MapDataset[int]:
-    bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
-    each = [grain.MapDataset.range(*span).shuffle((seed + n) % 2**32).repeat() for n, span in enumerate(bounds)]
-    return each[0] if len(each) == 1 else grain.MapDataset.mix(each, shares)
+def _in_order(records: int, places: np.ndarray) -> np.ndarray:
+    return np.where(places < records, places, -1)
 
 
 def _load(order: Any, rows: np.ndarray, batch_size: int, collate: Collate, step: int) -> Batch:
-    places, count = (step * batch_size + rows).tolist(), len(order)
-    return collate(np.array([order[place] if place < count else -1 for place in places]), places)
+    places = step * batch_size + rows
+    return collate(order(places), places.tolist())

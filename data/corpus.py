@@ -44,6 +44,8 @@ class Corpus:
         return len(self._span)
 
     def cut(self, start: int, stop: int) -> np.ndarray:
+        if len(self._parts) == 1:  # the usual case, and in the loader's innermost loop
+            return self._mapped(0)[self._span.start + start : min(self._span.start + stop, self._span.stop)]
         views = [self._mapped(part)[first:last] for part, first, last in self._locate(start, stop)]
         return views[0] if len(views) == 1 else np.concatenate(views, dtype=np.int64, casting="unsafe")
 

@@ -1,5 +1,6 @@
 """Moving batches between hosts and devices."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,8 +27,9 @@ def host_to_global(tree: Any, layout: Layout, *, replicated: bool = False) -> An
     """
     if isinstance(tree, Mapping) and all(hasattr(tree.get(name), "dtype") for name in ("inputs", "targets")):
         # A user's loss may take negative targets for "ignore". The zoo's losses turn them into NaN.
-        check_ranges({**tree, "targets": np.maximum(tree["targets"], 0)}, layout.lengths)
-    pieces_here = len(host_rows(layout, layout.replicas))
+        ignoring = np.size(tree["targets"]) and np.min(tree["targets"]) < 0
+        check_ranges({**tree, "targets": np.maximum(tree["targets"], 0)} if ignoring else tree, layout.lengths)
+    pieces_here, split = _pieces_here(layout)
 
     def place(keys: tuple[Any, ...], leaf: Any) -> jax.Array:
         rows = _for_devices(jax.tree_util.keystr(keys) or "The value", leaf)
@@ -37,9 +39,14 @@ def host_to_global(tree: Any, layout: Layout, *, replicated: bool = False) -> An
             raise ZooError(f"This process's {len(rows)} rows do not divide into the {pieces_here} replicas it holds.")
         shape = (len(rows) * layout.replicas // pieces_here, *rows.shape[1:])
         layout.check_batch(shape[0])
-        return jax.make_array_from_process_local_data(layout.batch_sharding, rows, shape)
+        return jax.make_array_from_process_local_data(split, rows, shape)
 
     return jax.tree.map_with_path(place, tree)
+
+
+@functools.lru_cache(maxsize=8)
+def _pieces_here(layout: Layout) -> tuple[int, jax.sharding.Sharding]:
+    return len(host_rows(layout, layout.replicas)), layout.batch_sharding
 
 
 def _for_devices(name: str, leaf: Any) -> np.ndarray:

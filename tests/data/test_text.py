@@ -4,8 +4,11 @@ import jax
 import numpy as np
 import pytest
 from helpers import abstract
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import zoo
+from zoo.data.order import shuffle
 
 
 def layout(preset="fsdp", devices=None, vocab_size=65536):
@@ -109,3 +112,17 @@ def test_a_tree_goes_to_the_devices_and_back():
     placed = zoo.data.host_to_global(tree, layout("hybrid"))
     assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(placed))
     np.testing.assert_equal(zoo.data.global_to_host(placed), tree)
+
+
+@settings(derandomize=True, database=None, max_examples=60, deadline=None)
+@given(st.integers(1, 3000), st.integers(0, 2**32 - 1), st.integers(0, 10**6))
+def test_every_epoch_is_a_permutation(count, seed, epoch):
+    assert sorted(shuffle(epoch * count + np.arange(count), count, seed)) == list(range(count))
+
+
+def test_the_shuffle_is_even_and_never_changes():
+    """Every record is as likely at each place, and after each other record. Saved runs rely on the exact order."""
+    epochs = shuffle(np.arange(30 * 6000), 30, 0).reshape(-1, 30)
+    assert np.ptp(np.bincount(epochs[:, 0])) < 100
+    assert np.ptp(np.bincount((np.diff(epochs) % 30).ravel())[1:]) < 600
+    assert shuffle(np.arange(3), 10**7, 0).tolist() == [7901819, 8227682, 2193114]

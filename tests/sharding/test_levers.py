@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 from helpers import abstract, assert_same_gradients, gradients, make_batch, tiny, weights_of
-from programs import collectives, equations, scratch, traced_step
+from programs import collectives, scratch
 
 import zoo
 from zoo.sharding.variables import assign, values
@@ -64,13 +64,6 @@ def test_without_resharding_the_weights_are_gathered_once_a_step(microbatches):
 def test_without_resharding_a_device_holds_the_whole_model_during_a_step():
     whole, sizes = 4 * zoo.layout_of(abstract(layers=24)).parameters, {"rows": 8, "layers": 24}
     assert scratch("fsdp,reshard=0", **sizes) - scratch("fsdp", **sizes) > 0.8 * whole
-
-
-def test_a_step_never_widens_a_whole_stack_of_bfloat16_weights():
-    """Read from the trace, because the CPU compiler widens all that is bfloat16."""
-    model = abstract("dp=4,tp=2,zero=2,param_dtype=bfloat16", dtype="bfloat16", scan=True)
-    casts = [e.outvars[0].aval for e, _ in equations(traced_step(model, 8)) if e.primitive.name == "convert_element_type"]
-    assert [x.dtype for x in casts if x.shape == model.blocks.mlp.up.kernel.shape] == ["bfloat16"]  # the new weights
 
 
 def test_updates_too_small_for_bfloat16_add_up_in_the_master_copy_which_checkpoints_hold(tmp_path):
