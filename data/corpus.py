@@ -44,8 +44,6 @@ class Corpus:
         return len(self._span)
 
     def cut(self, start: int, stop: int) -> np.ndarray:
-        if len(self._parts) == 1:  # the usual case, and in the loader's innermost loop
-            return self._mapped(0)[self._span.start + start : min(self._span.start + stop, self._span.stop)]
         views = [self._mapped(part)[first:last] for part, first, last in self._locate(start, stop)]
         return views[0] if len(views) == 1 else np.concatenate(views, dtype=np.int64, casting="unsafe")
 
@@ -92,6 +90,12 @@ class Corpus:
 
     def _collate(self, seq_len: int, windows: np.ndarray, weighted: bool) -> Batch:
         """Neighbouring windows share one token, so every token but the first is a target exactly once."""
+        if (
+            not weighted and len(self._parts) == 1 and self._mapped(0).dtype.itemsize <= 2
+        ):  # the usual case, all at once
+            every = np.lib.stride_tricks.sliding_window_view(self._mapped(0), seq_len + 1)
+            ids = every[self._span.start + windows * seq_len]
+            return {"inputs": ids[:, :-1].astype(np.int32), "targets": ids[:, 1:].astype(np.int32)}
         tokens, lengths = np.zeros((len(windows), seq_len + 1), np.int32), np.zeros((len(windows), 1), np.int32)
         for row, window in enumerate(windows.tolist()):
             if window >= 0:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import grain
 import numpy as np
 
-ROUNDS = 6
+ROUNDS, ROUNDS_IF_SMALL, SMALL = 4, 16, 2**16  # in a small square, few rounds leave neighbours together
 GOLDEN, MIXER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
 LONGEST = 2**50  # places in one source
 
@@ -41,7 +41,10 @@ def shuffle(places: np.ndarray, count: int, seed: int) -> np.ndarray:
         np.uint64(math.isqrt(count - 1) + 1),
         np.divmod(places.astype(np.uint64), np.uint64(count)),
     )
-    keys, waiting = _hash(_round_keys(seed) + epochs), np.arange(len(places))
+    keys, waiting = (
+        _hash(_round_keys(seed, ROUNDS_IF_SMALL if count < SMALL else ROUNDS) + epochs),
+        np.arange(len(places)),
+    )
     while len(waiting):
         left, right = np.divmod(numbers[waiting], side)
         for key in keys[:, waiting]:
@@ -52,8 +55,8 @@ def shuffle(places: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 @functools.cache
-def _round_keys(seed: int) -> np.ndarray:
-    return _hash(_hash(np.full((ROUNDS, 1), seed, np.uint64)) + np.arange(1, ROUNDS + 1, dtype=np.uint64)[:, None])
+def _round_keys(seed: int, rounds: int) -> np.ndarray:
+    return _hash(_hash(np.full((rounds, 1), seed, np.uint64)) + np.arange(1, rounds + 1, dtype=np.uint64)[:, None])
 
 
 def _hash(x: np.ndarray) -> np.ndarray:

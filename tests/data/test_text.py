@@ -125,4 +125,4 @@ def test_the_shuffle_is_even_and_never_changes():
     epochs = shuffle(np.arange(30 * 6000), 30, 0).reshape(-1, 30)
     assert np.ptp(np.bincount(epochs[:, 0])) < 100
     assert np.ptp(np.bincount((np.diff(epochs) % 30).ravel())[1:]) < 600
-    assert shuffle(np.arange(3), 10**7, 0).tolist() == [7901819, 8227682, 2193114]
+    assert shuffle(np.arange(3), 10**7, 0).tolist() == [156485, 3920774, 3173757]

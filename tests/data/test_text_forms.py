@@ -54,7 +54,7 @@ FILES = {
     "a.csv.gz": table(DOCUMENTS, ("id", "body"), quoting=csv.QUOTE_ALL),
     "one column.csv": table(DOCUMENTS, ("TEXT",), delimiter=";"),
     "excel.CSV": windows("Our corpus, 2024;;\n;;\n" + table(DOCUMENTS, delimiter=";") + "\n", "utf-8-sig"),
-    "titled.csv": "Export of Monday\n\n" + table(DOCUMENTS, ("id", "body")),
+    "titled.csv": "Export of Monday,\n\n" + table(DOCUMENTS, ("id", "body")),
     "sep.csv": "sep=|\n" + table(DOCUMENTS, delimiter="|").rstrip(),
     "a.tsv.zst": table(DOCUMENTS, delimiter="\t"),
     "unicode.tsv": windows(table(DOCUMENTS, delimiter="\t"), "utf-16"),
