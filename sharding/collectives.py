@@ -1,22 +1,15 @@
-"""How a layer runs on shards. Between layers arrays are global; inside one, every collective is written out.
-
-A weight enters a layer as one float32 copy per device, stacked along a leading axis that costs no memory. The
-gradient of that stack is each device's unreduced share, so `gather` alone decides how gradients are reduced: in
-float32, straight into the update layout, and once, however often the copies were used.
-"""
+"""How a layer runs on shards. Between layers arrays are global; inside one, every collective is written out."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from zoo.sharding.layout import Axes, Cuts, Layout, Placement, to_cuts, to_spec
+from zoo.sharding.layout import Axes, Cuts, Layout, to_spec
 
 LANES = 128  # the width of a TPU's tiles
 
@@ -29,23 +22,6 @@ class Split:
     array: jax.Array
     cuts: Cuts = dataclasses.field(metadata={"static": True})
     copies: Axes | None = dataclasses.field(default=None, metadata={"static": True})
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Held:
-    """A parameter within a step, whose `value` is narrower than float32 or is `gathered` already.
-
-    `exact` is there only to receive the float32 gradient. Nothing reads it, so the compiler never forms it.
-    """
-
-    exact: jax.Array
-    value: jax.Array
-    gathered: bool = dataclasses.field(metadata={"static": True})
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.value.shape
 
 
 def live(layout: Layout, axes: Iterable[str]) -> Axes:
@@ -137,7 +113,7 @@ def reduce_scatter(x: jax.Array, axes: Axes, scatter: Cuts) -> jax.Array:
     for dim, cut in enumerate(scatter):
         if cut:
             x = _scatter(x, cut, dim)
-    rest = _other(axes, scatter)
+    rest = other_than(axes, scatter)
     return lax.psum(x, rest) if rest else x
 
 
@@ -151,66 +127,5 @@ def _scatter(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
     return jnp.moveaxis(shard.reshape(-1, *x.shape[1:]), 0, dim)
 
 
-def sum_copies(layout: Layout, shares: Split, cuts: Cuts) -> jax.Array:
-    """The sum of per-device shares, in a layout that refines theirs."""
-    local = functools.partial(reduce_scatter, axes=shares.copies or (), scatter=_beyond(cuts, shares.cuts))
-    return on_shards(layout, local, cuts, shares)
-
-
-def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = (), experts: bool = False) -> Split:
-    """A parameter in its compute layout, with the dimensions in `whole` uncut. It travels in the type `wire`.
-
-    The batch is split over ep, so only a layer that sends tokens to its `experts`, dimension 0, can leave that cut.
-    """
-    layout, placement, raw = param.get_metadata("layout"), param.get_metadata("placement"), param.get_raw_value()
-    held = raw if isinstance(raw, Held) else Held(param[...], param[...], False)
-    dtype, wide = held.exact.dtype, jnp.promote_types(held.exact.dtype, jnp.float32)
-
-    def cuts_of(spec: Any) -> Cuts:
-        # From the right, because a stack's leading axis is gone while one layer runs.
-        return tuple(live(layout, axes) for axes in to_cuts(spec)[len(spec) - len(held.shape) :])
-
-    storage, update = cuts_of(placement.compute if held.gathered else placement.storage), cuts_of(placement.update)
-    compute = tuple(
-        () if dim in whole or ("ep" in axes and not (experts and dim == 0)) else axes
-        for dim, axes in enumerate(cuts_of(placement.compute))
-    )
-    copies = _other(live(layout, layout.mesh.axis_names), compute)
-    if not copies and held is not raw:
-        return Split(held.value.astype(wide), compute)
-
-    def local(shard: jax.Array) -> jax.Array:
-        return _undo(shard, _beyond(storage, compute), wire).astype(wide)[None]  # this cast cancels against the layer's
-
-    @jax.custom_vjp
-    def copy(exact: jax.Array, value: jax.Array) -> jax.Array:
-        return on_shards(layout, local, (copies, *compute), Split(value, storage))
-
-    def backward(_: None, g: jax.Array) -> tuple[jax.Array, None]:
-        return sum_copies(layout, Split(g, compute, copies), update).astype(dtype), None
-
-    copy.defvjp(lambda *pair: (copy(*pair), None), backward)
-    return Split(copy(held.exact, lax.stop_gradient(held.value)), compute, copies)
-
-
-def gather_ahead(layout: Layout, placement: Placement, x: jax.Array, wire: Any) -> jax.Array:
-    """A whole parameter, all its layers at once, in its compute layout and the type `wire`."""
-    storage, compute = (
-        tuple(live(layout, axes) for axes in to_cuts(s)) for s in (placement.storage, placement.compute)
-    )
-    return on_shards(layout, lambda shard: _undo(shard, _beyond(storage, compute), wire), compute, Split(x, storage))
-
-
-def _undo(shard: jax.Array, cuts: Cuts, wire: Any) -> jax.Array:
-    for dim, axes in enumerate(cuts):
-        if axes:
-            shard = all_gather(shard if wire is None or shard.dtype.itemsize < 4 else shard.astype(wire), axes, dim)
-    return shard
-
-
-def _beyond(fine: Cuts, coarse: Cuts) -> Cuts:
-    return tuple(axes[len(prefix) :] for axes, prefix in zip(fine, coarse, strict=True))
-
-
-def _other(axes: Axes, cuts: Cuts) -> Axes:
+def other_than(axes: Axes, cuts: Cuts) -> Axes:
     return tuple(axis for axis in axes if not any(axis in cut for cut in cuts))

@@ -16,6 +16,7 @@ from zoo.compilation import no_compilation_cache
 from zoo.data.batch import Batch, count_rows
 from zoo.data.placement import from_whole
 from zoo.errors import ZooError
+from zoo.lookup import SourceLike
 from zoo.models.registry import is_zoo_model
 from zoo.options import BenchOptions
 from zoo.sharding.layout import bytes_per_device
@@ -23,7 +24,7 @@ from zoo.sharding.mesh import hardware_name
 from zoo.sharding.presets import chosen, label
 from zoo.sharding.stages import idle_fraction
 from zoo.sharding.variables import layout_of, values
-from zoo.sources import Source, SourceLike
+from zoo.sources import Source
 from zoo.training.optimizers import optimizer
 from zoo.training.trainer import Trainer
 

@@ -13,9 +13,10 @@ from zoo.checkpoints.reader import Checkpoint
 from zoo.cluster.lockstep import together
 from zoo.compilation import compilation_cache
 from zoo.errors import ZooError
+from zoo.lookup import SourceLike
 from zoo.options import EvalOptions, TrainOptions
 from zoo.sharding.variables import layout_of
-from zoo.sources import Source, SourceLike
+from zoo.sources import Source
 from zoo.training.feeds import open_feed
 from zoo.training.folder import read_config
 from zoo.training.setup import FINE_TUNING_LENGTH

@@ -10,8 +10,9 @@ import numpy as np
 from zoo.data.placement import global_to_host
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
+from zoo.lookup import SourceLike
 from zoo.sharding.resolve import PresetLike
-from zoo.sources import Source, SourceLike
+from zoo.sources import Source
 
 BATCH = 64
 

@@ -14,11 +14,12 @@ from zoo.checkpoints.reader import WEIGHTS
 from zoo.data.batch import Batch, as_arrays, count_rows
 from zoo.data.placement import from_whole, global_to_host
 from zoo.errors import ZooError
+from zoo.lookup import SourceLike
 from zoo.options import VerifyOptions
 from zoo.sharding.presets import chosen, label
 from zoo.sharding.stages import in_order, to_live
 from zoo.sharding.variables import assign, initialize, layout_of, path_of, values
-from zoo.sources import Source, SourceLike
+from zoo.sources import Source
 from zoo.training.program import Loss
 from zoo.training.trainer import Trainer
 from zoo.training.updates import WithMaster

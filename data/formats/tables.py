@@ -63,7 +63,11 @@ def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, A
         usual = collections.Counter(len(row) for _, row in rows).most_common(1)[0][0] if rows else 0
         for index, (above, row) in enumerate(rows[:HEADER_WITHIN]):
             named = any(cell.strip().casefold() in wanted for cell in row)
-            plausible = len(row) == usual and bool(row[-1].strip()) and all(NAME.fullmatch(cell.strip()) for cell in row)
+            plausible = (
+                len(row) == usual
+                and bool("".join(row[1:] or row).strip())
+                and all(NAME.fullmatch(cell.strip()) for cell in row)
+            )
             if (named and (plausible or not full)) or (plausible and not full and (len(row) > 1 or not index)):
                 fits = len(row) > 1 and all(len(x) == len(row) for _, x in rows[index : -1 if cut else None])
                 rank = named and fits, fits, named, len(row), -above, delimiter == NO_DELIMITER

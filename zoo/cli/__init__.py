@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from zoo.cli import commands, hosts, parsing
+from zoo.cli.flags import HostFlags
 from zoo.cluster.local import run_as_hosts
 from zoo.errors import ZooError
 
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     command = parsing.parse(arguments)
-    if not isinstance(command, parsing.HostFlags):
+    if not isinstance(command, HostFlags):
         return commands.run(command)
     processes, devices = hosts.simulated(command)
     if processes > 1 and devices:

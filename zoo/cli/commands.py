@@ -4,19 +4,17 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from rich.filesize import decimal
-
 import zoo
+from zoo.cli.flags import Bench, Eval, Export, Generate, List, Predict, Prepare, Train, Verify
 from zoo.cli.hosts import prints
-from zoo.cli.parsing import Bench, Eval, Export, Generate, List, Predict, Prepare, Train, Verify, overrides
+from zoo.cli.parsing import overrides
+from zoo.cli.tables import Rows, bench_table, table, verify_table
 from zoo.models.registry import MODELS
 from zoo.options import BenchOptions, EvalOptions, ReadOptions, TrainOptions, VerifyOptions
-from zoo.sharding.presets import PRESETS, spell
-
-Rows = list[dict[str, Any]]
+from zoo.sharding.presets import PRESETS
 
 
 def run(command: Any) -> int:
@@ -43,7 +41,7 @@ def _list(command: List) -> int:
     if command.json:
         print(json.dumps({"models": models, "presets": presets}, indent=2))
         return 0
-    _table(("model", *shape), ([str(m["name"]), *(f"{m[key]:,}" if m[key] else "-" for key in shape)] for m in models))
+    table(("model", *shape), ([str(m["name"]), *(f"{m[key]:,}" if m[key] else "-" for key in shape)] for m in models))
     print("\npreset", *(f"{preset['name']:<8}{preset['summary']}" for preset in presets), sep="\n")
     print("\nSizes work too: --preset fsdp=4,tp=2 or --preset dp=-1,tp=2,zero=1")
     return 0
@@ -143,15 +141,15 @@ def _trained(source: str, preset: str, pretrained: bool = False, **options: Any)
 
 
 def _bench(command: Bench) -> int:
-    _by_preset(command, zoo.bench, BenchOptions, _bench_table)
+    _by_preset(command, zoo.bench, BenchOptions, bench_table)
     return 0
 
 
 def _verify(command: Verify) -> int:
-    return int(any(row["ok"] is False for row in _by_preset(command, zoo.verify, VerifyOptions, _verify_table)))
+    return int(any(row["ok"] is False for row in _by_preset(command, zoo.verify, VerifyOptions, verify_table)))
 
 
-def _by_preset(command: Any, action: Any, options: Any, table: Callable[[str, Rows], None]) -> Rows:
+def _by_preset(command: Any, action: Any, options: Any, show: Callable[[str, Rows], None]) -> Rows:
     """Run a command that gives a row for each preset, and report them."""
 
     def done(row: dict[str, Any]) -> None:
@@ -163,7 +161,7 @@ def _by_preset(command: Any, action: Any, options: Any, table: Callable[[str, Ro
     if command.json:
         print(json.dumps(rows, indent=2))
     elif ran:
-        table(command.source, ran)
+        show(command.source, ran)
         for row in rows:
             if row["reason"]:
                 print(f"{row['preset']} cannot run: {row['reason']}")
@@ -172,52 +170,5 @@ def _by_preset(command: Any, action: Any, options: Any, table: Callable[[str, Ro
     return rows
 
 
-def _bench_table(source: str, rows: Rows) -> None:
-    formats: dict[str, Callable[[Any], str]] = {
-        "mesh": lambda sizes: spell(sizes) or "-",
-        "tokens_per_s": "{:,.0f}".format,
-        "images_per_s": "{:,.1f}".format,
-        "spread": "{:.0%}".format,
-        "mfu": "{:.1%}".format,
-        "idle": "{:.0%}".format,
-        "compile_s": "{:.1f}".format,
-        "state_bytes": decimal,
-        "temp_bytes": lambda size: decimal(size or 0),
-    }
-    first = rows[0]
-    columns = [name for name in formats if name in first]
-    print(f"{source} on {first['hardware']}, {first['dtype']}, batch {first['batch_size']} x {first['seq_len']}")
-    _table(("preset", *columns), ([row["preset"], *(formats[name](row[name]) for name in columns)] for row in rows))
-    kernel = f"Attention: {first['attention']}. " if "attention" in first else ""
-    print(f"\n{kernel}Bytes are per device; spread is the rounds' range over the median.")
-    print(
-        f"MFU counts {first['flops_per_token']:,.0f} FLOPs a token ({first['flops_rule']}) "
-        f"against {first['peak_flops'] / 1e12:.3g} TFLOP/s ({first['peak_source']})."
-    )
-    if first["hardware"].startswith("cpu") and any(row["mesh"] for row in rows):
-        print("CPU devices share their cores: these figures show each preset's overhead, not scaling.")
-
-
-def _verify_table(source: str, rows: Rows) -> None:
-    def cells(row: dict[str, Any]) -> list[str]:
-        errors = f"{row['loss_error']:.1e}", f"{row['error']:.1e}"
-        return [row["preset"], spell(row["mesh"]) or "-", "ok" if row["ok"] else "MISMATCH", *errors, row["tensor"]]
-
-    print(f"{source} against one device, in float32. An error above 1e-4 is a mismatch.")
-    _table(("preset", "mesh", "result", "loss_error", "error", "tensor"), map(cells, rows))
-    if not all(row["ok"] for row in rows):
-        print("A layer that sets a 16-bit type of its own also fails this check, by about 1e-2.")
-    if not any(row["mesh"] for row in rows):
-        print("There is only one device, so nothing was split. Add --simulate 8 to check the presets on CPU.")
-
-
 def _options(command: Any, options: Any) -> dict[str, Any]:
     return {field.name: getattr(command, field.name) for field in dataclasses.fields(options)}
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Plain columns that are never cut to the terminal's width."""
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for first, *rest in lines:
-        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")

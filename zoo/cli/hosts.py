@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 import zoo
-from zoo.cli.parsing import HostFlags
+from zoo.cli.flags import HostFlags
 from zoo.cluster.local import end_with_launcher
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from zoo.sharding.collectives import Held
+from zoo.sharding.weights import Held
 
 Dims = Mapping[str, int]  # logical axis -> length, in order
 

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from zoo.layers import loss
 from zoo.layers.base import normal, param
-from zoo.sharding.collectives import Split, all_gather, apart, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, apart, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.layout import Axes, Layout
 from zoo.sharding.variables import shared_layout
+from zoo.sharding.weights import gather
 
 VOCAB_MULTIPLE = 128
 

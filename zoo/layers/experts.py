@@ -12,9 +12,10 @@ from jaxtyping import Array, Float
 
 from zoo.layers import grouped
 from zoo.layers.base import keep_inputs_only, normal, param, swiglu
-from zoo.sharding.collectives import Split, all_gather, apart, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, apart, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.dispatch import at_experts, invert, move
 from zoo.sharding.variables import shared_layout
+from zoo.sharding.weights import gather
 
 Hidden = Float[Array, "batch seq embed"]
 

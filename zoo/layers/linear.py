@@ -9,9 +9,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from zoo.layers.base import Dims, add_bias, keep_inputs_only, matmul, normal, param
-from zoo.sharding.collectives import Split, all_gather, apart, gather, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import Split, all_gather, apart, on_shards, reduce_scatter, token_cuts
 from zoo.sharding.layout import Axes, Cuts
 from zoo.sharding.variables import shared_layout
+from zoo.sharding.weights import gather
 
 
 class Linear(nnx.Module):

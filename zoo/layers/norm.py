@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from zoo.layers.base import keep_inputs_only, param
-from zoo.sharding.collectives import Split, gather, on_shards, token_cuts
+from zoo.sharding.collectives import Split, on_shards, token_cuts
 from zoo.sharding.variables import shared_layout
+from zoo.sharding.weights import gather
 
 
 class LayerNorm(nnx.Module):

@@ -9,9 +9,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from zoo.data.batch import Batch
-from zoo.sharding.collectives import Split, constrain, cut_rows, sum_copies
+from zoo.sharding.collectives import Split, constrain, cut_rows
 from zoo.sharding.layout import Layout, to_cuts
 from zoo.sharding.variables import is_key
+from zoo.sharding.weights import sum_copies
 
 Arrays = dict[str, jax.Array]  # by variable path
 

@@ -15,9 +15,9 @@ from zoo.cluster.signals import deferred_signals
 from zoo.compilation import compilation_cache
 from zoo.data.batch import Batch
 from zoo.errors import ZooError
+from zoo.lookup import SourceLike
 from zoo.options import TrainOptions
 from zoo.sharding.variables import initialize
-from zoo.sources import SourceLike
 from zoo.training.display import Display, summary
 from zoo.training.metrics import MetricsLog
 from zoo.training.optimizers import optimizer

@@ -14,9 +14,10 @@ from zoo.data.batch import Batch, check_fields
 from zoo.errors import ZooError
 from zoo.layers.loss import nan_if_outside
 from zoo.models.registry import is_zoo_model
-from zoo.sharding.collectives import Held, constrain, gather_ahead
+from zoo.sharding.collectives import constrain
 from zoo.sharding.layout import to_cuts
 from zoo.sharding.variables import layout_of, path_of, values, variables
+from zoo.sharding.weights import Held, gather_ahead
 from zoo.training import one_f_one_b
 from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, measure
 from zoo.training.updates import Updater, widened

@@ -14,10 +14,11 @@ from zoo.checkpoints.folders import absolute
 from zoo.cluster.lockstep import exchange, together
 from zoo.data.batches import Batches
 from zoo.errors import ZooError
+from zoo.lookup import SourceLike
 from zoo.models.provenance import provenance_of
 from zoo.options import TrainOptions
 from zoo.sharding.variables import layout_of, matching
-from zoo.sources import Source, SourceLike
+from zoo.sources import Source
 from zoo.training.feeds import open_feed
 from zoo.training.folder import RunFolder, differences
 from zoo.training.sinks import check_installed

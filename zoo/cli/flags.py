@@ -1,0 +1,151 @@
+"""Each command's flags. The docstrings are its --help."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from tyro.conf import Positional, UseAppendAction, arg
+
+from zoo.options import BenchOptions, EvalOptions, ReadOptions, TrainOptions, VerifyOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class List:
+    """Show the models and the presets."""
+
+    json: bool = False
+    """Print JSON alone on standard output."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostFlags:
+    simulate: Annotated[str | None, arg(metavar="N|PxN")] = None
+    """Run on N simulated CPU devices, or as P local processes with N each."""
+    coordinator: Annotated[str | None, arg(metavar="HOST:PORT")] = None
+    """Where process 0 listens. Not needed on a TPU pod or under Slurm."""
+    num_processes: int | None = None
+    """How many processes the job has."""
+    process_id: int | None = None
+    """Which one this is, from 0."""
+    json: bool = False
+    """Print JSON alone on standard output."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags(HostFlags):
+    source: Annotated[Positional[str], arg(metavar="SOURCE")] = "gpt-nano"
+    """A name from `zoo list`, a run, checkpoint or Hugging Face folder, hf:org/name, or package.module:factory."""
+    set: Annotated[UseAppendAction[list[list[str]]], arg(metavar="KEY=VALUE")] = dataclasses.field(default_factory=list)
+    """Override fields of the model's config, like --set layers=2 dropout=0.1."""
+    config: Annotated[str | None, arg(metavar="FILE.toml")] = None
+    """Read options from a file, with the model's fields in its [set] table. Flags win."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(TrainOptions, ModelFlags):
+    """Train a model, resume its run, or fine-tune from another run."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Eval(EvalOptions, ModelFlags):
+    """Measure a trained model's loss and perplexity, or its accuracy."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bench(BenchOptions, ModelFlags):
+    """Time the training step under each preset."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verify(VerifyOptions, ModelFlags):
+    """Check that each preset gives one device's gradients. Exits with 1 on a mismatch."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Predict(HostFlags):
+    """Print the likeliest classes of images."""
+
+    source: Annotated[Positional[str], arg(metavar="RUN")]
+    """The run or checkpoint folder of an image model."""
+    images: Annotated[Positional[list[str]], arg(metavar="IMAGE...")]
+    """Image files."""
+    top: int = 5
+    """How many classes to show for each."""
+    preset: str = "ddp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    checkpoint: str | None = None
+    """The weights, where RUN is package.module:factory."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generate(HostFlags):
+    """Continue prompts. It is greedy unless --temperature, --top-k or --top-p is given."""
+
+    source: Annotated[Positional[str], arg(metavar="SOURCE")]
+    """A run, checkpoint or Hugging Face folder, hf:org/name, or a name with --pretrained."""
+    prompt: Annotated[UseAppendAction[list[list[str]]], arg(metavar="TEXT")] = dataclasses.field(default_factory=list)
+    """One or more texts to continue. Default: an empty one."""
+    max_new_tokens: int = 100
+    """The most tokens to add to each."""
+    temperature: float | None = None
+    """Sample, with the logits divided by this."""
+    top_k: int | None = None
+    """Sample among this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Sample among the likeliest tokens that have this much probability together."""
+    seed: int = 0
+    """The same seed gives the same sample."""
+    chat: bool = False
+    """Take each prompt for a user's message, and put it through the chat template."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    pretrained: bool = False
+    """Give a name like gpt-small its original's weights."""
+    preset: str = "tp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export(HostFlags):
+    """Write a model as one folder for transformers or timm, with any adapters merged."""
+
+    source: Annotated[Positional[str], arg(metavar="RUN")]
+    """A run or checkpoint folder, or any other source of trained weights."""
+    out: Annotated[Positional[str], arg(metavar="DIR")]
+    """The folder to create."""
+    dtype: str | None = None
+    """Round the weights to bfloat16 or float16. Default: the type they came in if that is exact, or else float32."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    pretrained: bool = False
+    """Give a name like gpt-small its original's weights."""
+    preset: str = "fsdp"
+    """How the weights are held meanwhile. It does not change the files."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prepare(ReadOptions):
+    """Tokenize text once, into a folder that --data reads."""
+
+    files: Annotated[Positional[list[str]], arg(metavar="SRC...")]
+    """Files, folders or globs: plain text, JSON, CSV, TSV, Parquet or ArrayRecord."""
+    out: str
+    """The folder to create."""
+    tokenizer: str = "bytes"
+    """`bytes`, a Hugging Face name or a tokenizer.json."""
+    json: bool = False
+    """Print JSON alone on standard output."""
+
+
+COMMANDS: dict[str, Any] = {
+    "list": List,
+    "train": Train,
+    "eval": Eval,
+    "generate": Generate,
+    "predict": Predict,
+    "export": Export,
+    "prepare": Prepare,
+    "bench": Bench,
+    "verify": Verify,
+}
