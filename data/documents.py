@@ -23,22 +23,19 @@ class Tally:
     empty: int = 0
     broken: int = 0
     first_broken: str | None = None
+    field: str | None = None  # if it had to be guessed
 
     def __str__(self) -> str:
         broken = f"{self.broken:,} broken skipped (first: {self.first_broken})"
-        return ", ".join(
-            [
-                f"{self.documents:,} documents",
-                *[f"{self.empty:,} empty"] * bool(self.empty),
-                *[broken] * bool(self.broken),
-            ]
-        )
+        parts = {f"{self.empty:,} empty": self.empty, broken: self.broken, f"from the field {self.field!r}": self.field}
+        return ", ".join([f"{self.documents:,} documents", *filter(parts.get, parts)])
 
 
 class Reader:
     def __init__(self, options: Reading) -> None:
         self.tally, self._options = Tally(), options
         self._bytes_before, self._open = 0, lambda: 0
+        self._fields: dict[str, Path] = {}  # with the first file that used each
 
     @property
     def bytes_read(self) -> int:
@@ -57,7 +54,11 @@ class Reader:
         """Each as blocks of text, which must be used up before the next is asked for."""
         records = self.records(path)
         sample = _sample(records)
-        field = self._text_field(path, [x for _, x in sample if isinstance(x, dict)])
+        field = self._text_field(path, fielded := [x for _, x in sample if isinstance(x, dict)])
+        if fielded and self._fields.setdefault(_fold(field), path) and len(self._fields) > 1:
+            used = " and ".join(f"{name!r} in {file}" for name, file in self._fields.items())
+            raise ZooError(f"The text would come from {used}. Move a stray file away, or name one --field.")
+        self.tally.empty += not sample
         for where, record in itertools.chain(sample, records):
             if isinstance(record, Iterator):
                 yield record
@@ -121,7 +122,10 @@ class Reader:
         texts = [
             name for name in names if any(isinstance(x := record.get(name), str) and words(x) for record in sample)
         ]
-        if len(texts) == 1 and not self._options.field:
+        nested = sum(len(str(x)) for record in sample for x in record.values() if isinstance(x, dict | list))
+        # Beside a larger list or object, the only string is more likely an id than the text.
+        if len(texts) == 1 and not self._options.field and nested <= sum(len(str(x.get(texts[0]))) for x in sample):
+            self.tally.field = texts[0]
             return texts[0]
         problem = f"has no field {wanted!r}" if not matches else f"has several fields like {wanted!r}"
         raise ZooError(f"{path} {problem}. Its fields are: {', '.join(map(str, names)):.500}. Choose one with --field.")

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,16 @@ FORMS = {
     "JSON": "jsonl?|ndjson",
     "table": "csv|tsv",
     "Parquet": "parquet|pq",
-    "ArrayRecord": r"array_?records?(-\d+-of-\d+)?",
+    "ArrayRecord": "array_?records?",
     "tokens": "bin|npy",
 }
 NEVER = re.compile(r"(?i)\.(pkl|pickle|pt|npz|arrow|xlsx?|docx?|tfrecords?)$")
 HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
 STRAY = re.compile(
     r"(?i)(readme|licen[cs]e|changelog|checksums|\w+sums|dataset_(infos?|dict)|state|meta(data)?|manifest|_\w+)\.\w+"
+    r"|(config|tokenizer\w*|vocab|stats|info|index)\.json"
 )
+MOST_STRAYS = 3  # files of another form, in a folder that is mostly of one
 SPLITS = {"train": "train|training", "val": "val|valid|validation|dev", "test": "test"}
 
 
@@ -55,7 +57,7 @@ class Files:
 
 
 def form(path: Path) -> str | None:
-    name = re.sub(r"(?i)\.(gz|gzip|zst|zstd)$", "", path.name)
+    name = re.sub(r"(?i)(-\d+-of-\d+)?(\.(gz|gzip|zst|zstd))?$", "", path.name)
     return next((form for form, suffix in FORMS.items() if re.search(rf"(?i)\.({suffix})$", name)), None)
 
 
@@ -79,10 +81,11 @@ def find_files(paths: Paths) -> Files:
     if not (found := [_find(given) for given in _listed(paths)]):
         raise ZooError("The list of data files is empty.")
     if len(found) > 1:
+        name, passed_over = f"{found[0].name} and {len(found) - 1} more", sum((x.passed_over for x in found), ())
         own = [path for files in found for path in files.paths[: len(files.paths) - files.held_out]]
         held_out = [path for files in found for path in files.paths[len(files.paths) - files.held_out :]]
-        passed_over = sum((files.passed_over for files in found), ())
-        found = [Files(f"{found[0].name} and {len(found) - 1} more", (*own, *held_out), len(held_out), passed_over)]
+        whole = Files(name, (*own, *held_out), len(held_out), passed_over)
+        found = [whole if held_out or passed_over else _split(name, own, own)]
     for path in found[0].paths:
         if NEVER.search(path.name):
             raise ZooError(f"Cannot read {path}. Data is text, JSON, CSV, TSV, Parquet, ArrayRecord, .bin or .npy.")
@@ -114,42 +117,64 @@ def _find(given: PathLike) -> Files:
     found = [path] if os.path.exists(path) else [Path(x) for x in glob.glob(str(path), recursive=True)]
     if not found and os.path.isfile(f"{path}.idx"):  # Megatron names a pair by its prefix
         found = [Path(f"{path}.idx")]
-    files = {x.with_suffix(".bin") if x.suffix == ".idx" else x for x in found if not x.is_dir()}
+    files = {_tokens_of(x) if x.suffix.lower() == ".idx" else x for x in found if not x.is_dir()}
     for file in files or [path]:
         if not os.path.isfile(file):
             raise ZooError(
                 f"The data file {file} {'is not a regular file' if os.path.exists(file) else 'does not exist'}."
             )
-    return Files(name, tuple(sorted(files, key=_natural)))
+    return _split(name, _data_among(files) or sorted(files, key=_natural), files)
+
+
+def _tokens_of(index: Path) -> Path:
+    return next(filter(Path.exists, [index.with_suffix(".BIN")]), index.with_suffix(".bin"))
 
 
 def _in_folder(name: str, root: Path) -> Files:
     visible = []
     for folder, inside, names in os.walk(root, followlinks=True):
-        inside[:] = [
-            x
-            for x in inside
-            if not HIDDEN.match(x) and not Path(folder).resolve().is_relative_to(Path(folder, x).resolve())
-        ]
-        visible += [Path(folder, x) for x in names if not HIDDEN.match(x)]
-    known = sorted((path for path in visible if form(path)), key=_natural)
-    files = [path for path in known if not STRAY.fullmatch(path.name)] or known
-    if {"train.bin", "val.bin"} <= {path.name.lower() for path in files}:  # nanoGPT keeps input.txt beside them
-        files = [path for path in files if form(path) == "tokens"]
-    if len(forms := sorted({str(form(path)) for path in files})) != 1:
-        example = f"{name}/*{files[0].suffix if files else '.md'}"
-        held = f"data of several forms: {', '.join(forms)}" if forms else "no data file of a known form"
-        raise ZooError(f"The folder {name} holds {held}. Name the files with a glob, like '{example}'.")
+        here = Path(folder)
+        looping = {x for x in inside if here.resolve().is_relative_to((here / x).resolve())}
+        inside[:] = [x for x in inside if not (HIDDEN.match(x) or x in looping or (here / x / MANIFEST).exists())]
+        visible += [here / x for x in names if not HIDDEN.match(x)]
+    by_form: dict[str, list[Path]] = {}
+    for path in _data_among(visible):
+        by_form.setdefault(str(form(path)), []).append(path)
+    if not by_form:
+        raise ZooError(f"The folder {name} holds no data file of a known form. Name the files, like '{name}/*.md'.")
+    sizes = {kind: sum(path.stat().st_size for path in paths) for kind, paths in by_form.items()}
+    if {"train.bin", "val.bin"} <= {path.name.lower() for path in by_form.get("tokens", ())}:
+        return _split(name, by_form["tokens"], visible)  # nanoGPT keeps input.txt beside them
+    files = by_form.pop(main := max(sizes, key=lambda kind: sizes[kind]))
+    if sizes[main] < 2 / 3 * sum(sizes.values()) or sum(map(len, by_form.values())) > MOST_STRAYS:
+        raise ZooError(
+            f"The folder {name} holds data of several forms: {', '.join(sorted(sizes))}. "
+            f"Name the files with a glob, like '{name}/*{files[0].suffix}'."
+        )
+    return _split(name, files, visible)
+
+
+def _data_among(paths: Iterable[Path]) -> list[Path]:
+    known = sorted(filter(form, paths), key=_natural)
+    return [path for path in known if not STRAY.fullmatch(path.name)] or known
+
+
+def _split(name: str, files: list[Path], seen: Iterable[Path]) -> Files:
+    """Words in the files' paths, below the folder that they share, may name their splits."""
+    seen = set(seen)
+    root = os.path.commonpath([os.path.abspath(path.parent) for path in seen])
     splits = {
-        split: [x for x in files if re.search(rf"(?i)(?<![a-z])({words})(?![a-z])", str(x.relative_to(root)))]
+        split: [x for x in files if re.search(rf"(?i)(?<![a-z ])({words})(?![a-z ])", os.path.relpath(x, root))]
         for split, words in SPLITS.items()
     }
-    held_out = splits["val"] or splits["test"]
-    if splits["train"] and held_out and sorted(itertools.chain(*splits.values())) == sorted(files):
-        files = splits["train"] + held_out
-    else:
+    held_out, labelled = splits["val"] or splits["test"], list(itertools.chain(*splits.values()))
+    if not (splits["train"] and held_out) or len(set(labelled)) < max(len(labelled), len(files) / 2):
         held_out = []
-    passed_over = sorted(str(x.relative_to(root)) for x in set(visible) - set(files) if x.suffix.lower() != ".idx")
+    elif others := set(files) - set(labelled):
+        raise ZooError(f"{name} has files for training and for validation, and {min(others)} is for neither. Move it.")
+    else:
+        files = splits["train"] + held_out
+    passed_over = sorted(os.path.relpath(x, root) for x in seen - set(files) if x.suffix.lower() != ".idx")
     return Files(name, tuple(files), len(held_out), tuple(passed_over))
 
 

@@ -27,7 +27,7 @@ from zoo.files import PathLike, cache_dir, write_atomically
 
 FORMAT = 1
 TOKENS, TOKENIZER = "tokens.raw", "tokenizer.zoo"
-REPORT = ("documents", "tokens", "digest", "empty", "broken", "first_broken", "validation_tokens")
+REPORT = ("documents", "tokens", "digest", "empty", "broken", "first_broken", "field", "validation_tokens")
 REMEMBER_FROM = 2**26  # bytes; a larger file is hashed again only when its size or times change
 
 

@@ -119,6 +119,8 @@ def _open(files: Files, prepared: Prepared | None, tokenizer: Tokenizer | None, 
         if not any(map(len, parts)):
             raise ZooError(f"{files.name} is empty.")
         held_out = sum(map(len, parts[len(parts) - files.held_out :]))
+        if files.held_out and not held_out:
+            raise ZooError(f"The validation file {files.paths[-1]} is empty.")
         return Corpus(files.name, parts, tokenizer, held_out=held_out, notes=notes)
     if prepared is None and Reader(reading).holds_examples(files.paths[0]):
         return Examples.read(files, tokenizer, reading)

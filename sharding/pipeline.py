@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from zoo.errors import ZooError
 from zoo.sharding.collectives import constrain, cut_rows, join_rows, live, token_cuts
 from zoo.sharding.layout import Layout
 from zoo.sharding.stages import last_tick, on_stages, pass_on, task
@@ -27,6 +28,13 @@ def run_pipeline(
     count = 1 if uneven else math.gcd(per_replica, microbatches or stages)
     ticks = np.arange(last_tick(layout, count - 1) + 1)
     leaves, tree = jax.tree.flatten(args)
+    for shape in filter(None, map(np.shape, leaves)):
+        by_position = rows == x.shape[1] and shape[1:2] not in ((1,), (rows,))  # it could be either
+        if shape[0] != 1 and (shape[0] != rows or by_position):
+            raise ZooError(
+                f"A pipeline cannot tell how to cut run_stack's argument of shape {shape} for x of {x.shape}. Make it "
+                "[1, ...] if all rows share it, and otherwise [batch, seq, ...] or [batch, 1, ...]."
+            )
     by_row = {i: cut_rows(layout, a, count) for i, a in enumerate(leaves) if np.shape(a)[:1] == (rows,)}
     whole = {i: a for i, a in enumerate(leaves) if i not in by_row and isinstance(a, jax.Array)}
 

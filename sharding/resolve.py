@@ -102,11 +102,16 @@ def _explicit(preset: Any, tensors: Mapping[str, Tensor], rules: Rules, granules
     if not isinstance(preset, str):
         raise ZooError(f"A preset is a name, a string of sizes, a Preset, a Mesh or a list of rules; found {preset!r}.")
     name, sizes, options = presets.parse(preset)
+    if {"schedule", "chunks"} & set(options) and name != "pp" and "pp" not in sizes:
+        raise ZooError(f"The preset {preset!r} has no pipeline to schedule. Give pp a size, or start it with 'pp'.")
     if name is None:
         return presets.from_sizes(preset, sizes, options, granules, per_granule)
     named = PRESETS[name]
     if named.split == "pp":
-        stages = max(_stage_counts(Preset(**options).pieces, tensors, granules * per_granule))
+        chunks, devices = Preset(**options).pieces, granules * per_granule
+        stages = max(_stage_counts(chunks, tensors, devices))
+        if stages == 1:  # if it is only the chunks that do not fit, say so
+            _check_stages(max(_stage_counts(1, tensors, devices)), chunks, tensors, devices)
         return presets.from_sizes(preset, {"pp": stages, "dp": -1}, options, granules, per_granule)
     if named.split == "cp":
         _check_context(tensors, any("patches" in tensor.axes for tensor in tensors.values()))

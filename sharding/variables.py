@@ -72,6 +72,11 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
     if not params:
         raise ZooError(f"{type(model).__name__} has no nnx.Param, so there is nothing to place.")
     layout = resolve(preset, {path: declared(param) for path, param in params.items()}, **options)
+    for path, placement in layout.params.items():
+        if layout.chunks > 1 and "layers" in placement.axes and not params[path].get_metadata("stacked", False):
+            raise ZooError(
+                f"schedule=interleaved reorders layers, so it needs them from zoo.layers.stack, and {path} is not."
+            )
     for path, variable in variables(model).items():
         settle(variable, layout, layout.params.get(path))
         if path in params and variable.dtype == "float32":

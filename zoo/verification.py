@@ -1,5 +1,6 @@
 """`zoo.verify`: proof, on the user's model and hardware, that each preset gives one device's gradients."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -69,25 +70,34 @@ def verify(
     def gradients(model: nnx.Module, microbatches: int) -> tuple[float, Arrays]:
         layout = layout_of(model)
         layout.check_batch(count_rows(batch), microbatches)
-        placed = {path: jax.device_put(weights[path], x.sharding) for path, x in values(model, WEIGHTS).items()}
+        placed = {
+            path: jax.device_put(weights[path].astype(x.dtype), x.sharding)
+            for path, x in values(model, WEIGHTS).items()
+        }
         assign(model, to_live(layout, placed))
         initialize(model, found.factory(0))
         trainer = _SteadyTrainer(model, RECORDER, microbatches=microbatches, loss=loss or found.loss)
         value = float(trainer.step(from_whole(batch, layout))["loss"])
         return value, global_to_host(recorded(trainer))
 
+    def alone(param_dtype: str) -> Any:
+        return found.abstract("ddp", devices=jax.local_devices()[:1], dtype="float32", param_dtype=param_dtype)
+
+    @functools.cache
+    def on_one_device(param_dtype: str) -> tuple[float, Arrays]:
+        return gradients(alone(param_dtype), 1)
+
     rows = []
     with jax.default_matmul_precision("highest"):
-        alone = found.fill(found.abstract("ddp", devices=jax.local_devices()[:1], dtype="float32"))
-        weights = _perturbed(alone)
-        expected = gradients(alone, 1)
-        del alone
+        weights = _perturbed(found.fill(alone("float32")))
+        expected = on_one_device("float32")
         if not 0 < sum(float(np.abs(x).sum()) for x in expected[1].values()) < math.inf:
             raise ZooError("On one device the gradient is zero or not finite, so there is nothing to compare with.")
         for preset in presets:
             row = {"preset": label(preset), **dict.fromkeys(("ok", "error", "tensor", "loss_error", "mesh", "reason"))}
             try:
-                model = found.abstract(preset, dtype="float32", param_dtype="float32")
+                model = found.abstract(preset, dtype="float32")
+                expected = on_one_device(layout_of(model).param_dtype)
                 row.update(_compare(gradients(model, asked.microbatches), expected), mesh=layout_of(model).sizes)
             except ZooError as error:
                 row["reason"] = str(error).splitlines()[0]

@@ -29,7 +29,7 @@ MARKS = (
 )
 IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data itself. Run `git lfs pull`",
-    rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*)?(<!--.*?-->\s*)*<(!doctype html|html[\s>]|error>)": (
+    rb"(?is)(\xef\xbb\xbf)?\s*(<\?xml.*?>\s*)?(<!--.*?-->\s*)*<(!doctype html|html[\s>]|head>|body>|error>)": (
         "an HTML or XML page, such as a failed download leaves. Download it again; to train on a page, name it .html"
     ),
     rb"PK\x03\x04|\xfd7zXZ\0|BZh\d1AY&SY|7z\xbc\xaf|(?s:.){257}ustar[\0 ]": (

@@ -43,6 +43,10 @@ def read(path: Path, text: IO[str], field: str | None) -> Records:
         except csv.Error as error:
             if "end of data" in str(error):  # it has swallowed any number of records
                 raise ZooError(f"{path}, line {first} opens a quote that never closes; it may be truncated.") from None
+            if above + rows.line_num > first:
+                raise ZooError(
+                    f"{path}, line {first} has a stray quote that runs on to line {above + rows.line_num}."
+                ) from None
             yield first, Broken(f"has a stray quote ({error})")
             continue
         if not "".join(row).strip():
@@ -50,8 +54,13 @@ def read(path: Path, text: IO[str], field: str | None) -> Records:
                 yield first, dict.fromkeys(names, "")
         elif len(row) < len(names) or any(row[len(names) :]):
             yield first, Broken(f"has {len(row)} fields, and the header {len(names)}")
-        elif first > above + 1 and (len(names) == 1 or row != header):  # files that were joined repeat the header
+        elif first > above + 1 and not _repeats(row, header):
             yield first, dict(zip(names, row, strict=False))
+
+
+def _repeats(row: list[str], header: list[str]) -> bool:
+    """Files that were joined repeat their header. With one column, only a byte-order mark tells it from a text."""
+    return [row[0].lstrip("\ufeff"), *row[1:]] == header and (len(header) > 1 or row != header)
 
 
 def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, Any], int, list[str]]:
@@ -68,7 +77,9 @@ def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, A
                 and bool("".join(row[1:] or row).strip())
                 and all(NAME.fullmatch(cell.strip()) for cell in row)
             )
-            if (named and (plausible or not full)) or (plausible and not full and (len(row) > 1 or not index)):
+            if (named and (plausible or not full)) or (
+                plausible and not full and (len(row) > 1 or not (index or " " in row[0].strip()))
+            ):
                 fits = len(row) > 1 and all(len(x) == len(row) for _, x in rows[index : -1 if cut else None])
                 rank = named and fits, fits, named, len(row), -above, delimiter == NO_DELIMITER
                 found.append((rank, delimiter, above, row))
@@ -81,7 +92,7 @@ def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, A
     dialect: dict[str, Any] = {"delimiter": delimiter}
     if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
         dialect["skipinitialspace"] = True
-    if delimiter == "\t" and _unquoted(start.split("\n")[above:-1], len(header)):
+    if delimiter == "\t" and _unquoted(path, start.split("\n")[above:-1], len(header)):
         dialect["quoting"] = csv.QUOTE_NONE
     if len(names := [cell.strip() for cell in header if cell.strip()]) > len(set(names)):
         raise ZooError(f"{path} has two columns of one name: {', '.join(names)}. Rename one.")
@@ -99,14 +110,16 @@ def _sample(start: str, **dialect: Any) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _unquoted(lines: list[str], width: int) -> bool:
+def _unquoted(path: Path, lines: list[str], width: int) -> bool:
     """In many TSV files a quote is a character like any other. A writer that quotes leaves none inside a bare cell."""
     rows = [line.split("\t") for line in lines if line.strip()]
-    stray = ('"' in cell and not re.fullmatch(r'"([^"]|"")*"', cell) for row in rows for cell in row)
+    stray = any('"' in cell and not re.fullmatch(r'"([^"]|"")*"', cell) for row in rows for cell in row)
+    if not stray or any(len(row) != width for row in rows):
+        return False
     try:
-        collections.deque(csv.reader(io.StringIO("\n".join(lines)), delimiter="\t", strict=True), 0)
-        parses = True
+        quoted = [row for row in csv.reader(io.StringIO("\n".join(lines)), delimiter="\t", strict=True) if row]
     except csv.Error:
-        parses = False
-    starts_bare = any('"' in cell and cell[0] != '"' for row in rows[:2] for cell in row)
-    return all(len(row) == width for row in rows) and any(stray) and (not parses or starts_bare)
+        return True
+    if len(quoted) < len(rows):
+        raise ZooError(f"{path} is ambiguous: its quotes may join lines, or be text. Save it as CSV or JSON Lines.")
+    return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import mmap
+import re
 import struct
 import tokenize
 from pathlib import Path
@@ -47,6 +48,10 @@ class TokenFile:
 def open_tokens(path: Path) -> TokenFile:
     with path.open("rb") as file:
         check_genuine(path, start := file.read(4096))
+    if path.suffix.lower() not in (".bin", ".npy"):
+        raise ZooError(f"{path} is compressed, and token files are read in place. Unpack it.")
+    if re.fullmatch(rb"[\s -~]{12,}", start):
+        raise ZooError(f"{path} holds text, not tokens: {start[:60].decode()!r}. If it is your data, name it .txt.")
     if start.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
         return _npy(path)
     if index := next(filter(Path.exists, map(path.with_suffix, (".idx", ".IDX"))), None):

@@ -146,6 +146,11 @@ PAGE = b"\n<!DOCTYPE html><title>404</title>"
         ("a.txt", "text".encode("utf-16-le"), "--encoding utf-16-le"),
         ("a.txt", "text".encode("utf-16")[:-1], "truncated, or is not utf-16"),
         ("a.jsonl", b'{"a": "x", "b": "y"}', "fields are: a, b. Choose one with --field"),
+        ("a.jsonl", b'{"id": "a1", "conversations": [{"value": "Hello"}]}', "Choose one with --field"),
+        ("a.tsv", b'id\ttext\n1\t"Hello\n2\tthere"\n', "ambiguous"),
+        ("a.csv", b"hello there\ngoodbye\n", "no header row"),
+        ("a.bin", b"404: Not Found", "holds text, not tokens"),
+        ("a.bin.gz", gzip.compress(bytes(100)), "Unpack it"),
         ("a.csv", b"title,body\nA cat,It sat.\n", "--field"),
         ("a.csv", b"It was a dark night.\nThe rain fell.\n", "no header row"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": 3}\n', "line 3 holds 3"),
@@ -193,7 +198,21 @@ def test_broken_records_are_skipped_on_request_and_counted_like_empty_ones(tmp_p
 
 def test_a_folder_of_several_forms_is_not_guessed_at(tmp_path):
     write(tmp_path / "a.jsonl", jsonl(["a"])), write(tmp_path / "b.txt", "b")
+    assert "passed over: b.txt" in opened(tmp_path).describe(8)
+    write(tmp_path / "b.txt", "b" * 20)
     with pytest.raises(zoo.ZooError, match="several forms: JSON, text"):
+        opened(tmp_path)
+
+
+def test_a_glob_or_a_list_keeps_the_splits_and_a_stray_file_cannot_undo_them(tmp_path):
+    train, val = (write(tmp_path / f"{name}.jsonl", jsonl([name])) for name in ("train", "val"))
+    write(tmp_path / "Thumbs.db", "stray")
+    assert [opened(source).held_out for source in (tmp_path, tmp_path / "*", [val, train])] == [4] * 3
+    write(tmp_path / "summary.json", '{"date": "today"}')
+    with pytest.raises(zoo.ZooError, match=r"summary\.json is for neither"):
+        opened(tmp_path)
+    val.unlink()
+    with pytest.raises(zoo.ZooError, match=r"'date' in .*summary\.json and 'text' in"):
         opened(tmp_path)
 
 

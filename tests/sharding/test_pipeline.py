@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 import zoo
 from zoo.cli import main
 from zoo.sharding.stages import idle_fraction
-from zoo.sharding.variables import variables
+from zoo.sharding.variables import assign, variables
+from zoo.training.program import default_loss
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 INTERLEAVED = "pp=2,fsdp=4,schedule=interleaved"
@@ -154,9 +155,63 @@ def test_a_run_prints_its_idle_fraction_and_learns_in_bfloat16(corpus, tmp_path,
         ("pp=8", r"pp=8 does not divide the 4 layers .* work on these devices: 1, 2, 4\."),
         ("pp=4,dp=2,schedule=interleaved", r"with 2 chunks each .*: 1, 2\."),
         ("pp,schedule=gpip", "Did you mean 'gpipe'"),
+        ("fsdp,schedule=1f1b", "no pipeline to schedule"),
+        ("pp,schedule=interleaved,chunks=3", "with 3 chunks each"),
         ("pp,chunks=2", "needs schedule=interleaved"),
     ],
 )
 def test_layers_that_do_not_divide_are_refused_with_the_sizes_that_work(preset, message):
     with pytest.raises(zoo.ZooError, match=message):
         abstract(preset)
+
+
+class Conditioned(nnx.Module):
+    """Its blocks take a learned argument and a flag."""
+
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.mlp = zoo.layers.MLP(8, 8, rngs=rngs, std=0.5, out_std=0.5)
+
+        def __call__(self, x, condition, flag, key):
+            return x + self.mlp(x + condition) if flag else x
+
+    def __init__(self, rngs, condition=lambda table: table[None]):
+        self.embed, self.table = nnx.Embed(200, 8, rngs=rngs), nnx.Param(rngs.normal((16, 8)))
+        self.blocks, self.condition = zoo.layers.stack(self.Block, 4, rngs), condition
+
+    def __call__(self, inputs):
+        x = zoo.layers.run_stack(self.blocks, self.embed(inputs), self.condition(self.table[...]), True, scan=True)
+        return self.embed.attend(x)
+
+
+@pytest.mark.parametrize("preset", ["pp=2,schedule=1f1b", slow("pp=2,schedule=interleaved,param_dtype=bfloat16")])
+def test_a_learned_argument_and_a_penalty_on_the_layers_get_their_gradients(preset):
+    def loss(model, batch):
+        total, weight, _ = default_loss(model, batch)
+        return (
+            total + weight * sum((x**2).sum() for x in jax.tree.leaves(nnx.state(model, nnx.Param))) / 100,
+            weight,
+            {},
+        )
+
+    model = zoo.shard(lambda: Conditioned(nnx.Rngs(0)), preset, devices=jax.devices()[:2])
+    plain = zoo.shard(lambda: Conditioned(nnx.Rngs(0)), devices=jax.devices()[:1])
+    assign(plain, {path: jax.numpy.asarray(x, "float32") for path, x in weights_of(model).items()})
+    assert_same_gradients(
+        gradients(model, make_batch(8), loss=loss, microbatches=4), gradients(plain, make_batch(8), loss=loss)
+    )
+
+
+@pytest.mark.parametrize("rows", [8, 16])
+def test_an_argument_that_a_pipeline_cannot_place_is_refused(rows):
+    model = zoo.shard(lambda: Conditioned(nnx.Rngs(0), lambda table: table), "pp=2", devices=jax.devices()[:2])
+    with pytest.raises(zoo.ZooError, match=r"cannot tell how to cut .* \(16, 8\)"):
+        model(make_batch(rows)["inputs"])
+
+
+def test_layers_that_the_model_loops_over_itself_are_not_interleaved():
+    def build():
+        return nnx.Dict(w=nnx.Param(jax.numpy.ones((4, 8)), out_sharding=("layers", None)))
+
+    with pytest.raises(zoo.ZooError, match=r"w is not from zoo\.layers\.stack"):
+        zoo.shard(build, INTERLEAVED)

@@ -64,7 +64,7 @@ def stack(make: Callable[[nnx.Rngs], M], count: int, rngs: nnx.Rngs) -> M:
     blocks = nnx.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
     for variable in variables(blocks).values():
         axes = variable.get_metadata("out_sharding", None) or (None,) * (variable.ndim - 1)
-        variable.set_metadata(out_sharding=("layers", *axes))
+        variable.set_metadata(out_sharding=("layers", *axes), stacked=True)
     return blocks
 
 
@@ -79,7 +79,7 @@ def run_stack(
     """Apply `x = block(x, *args, key)` for each layer, each with a key of its own.
 
     If a block returns `(x, extras)`, so does this, with the layers' extras stacked. A pipeline runs the rows in
-    parts: it cuts those of `args` that have a row for each of `x`'s, and adds up the extras.
+    parts and adds up the extras, so each array in `args` starts with the batch's dimension, or with 1 if it is shared.
     """
     if remat not in POLICIES:
         raise unknown("remat policy", remat, POLICIES)
@@ -114,8 +114,8 @@ def run_stack(
     if hook := _HOOK.get():
         x, extras = hook(StackCall(stage, stacked, x, args, key))
     elif (layout := shared_layout([first])).size("pp") > 1:
-        run = functools.partial(run_pipeline, layout, stage, microbatches=first.get_metadata("microbatches", None))
-        x, extras = jax.jit(run)(stacked, x, args, key)
+        count = first.get_metadata("microbatches", None)
+        x, extras = jax.jit(lambda stacked, x: run_pipeline(layout, stage, stacked, x, args, key, count))(stacked, x)
     else:
         x, extras = stage(stacked, x, args, key)
     return x if extras is None else (x, extras)

@@ -23,12 +23,15 @@ from zoo.sharding.stages import on_stages, pass_on
 from zoo.sharding.variables import is_key
 from zoo.training.gradients import Arrays, Forward, Sums, in_update_layout
 
+ONE_STACK = "schedule=1f1b needs a model that runs all its layers in one call of run_stack. Use schedule=gpipe."
+
 
 class Flow(NamedTuple):
     """What passes between stages, and has a gradient. Each stage fills in its own layers' `extras`."""
 
     x: jax.Array
     extras: Any
+    args: dict[int, jax.Array]  # the blocks' other arguments that are floats, by their place among the leaves
 
 
 class _Reached(Exception):
@@ -50,18 +53,18 @@ class _Parts:
             self._run(stop, params, index)
         except _Reached as reached:
             return reached.call
-        raise ZooError("schedule=1f1b needs a model that runs its layers with zoo.layers.run_stack.")
+        raise ZooError(ONE_STACK)
 
     def after(self, params: Arrays, flow: Flow, index: Any) -> tuple[jax.Array, tuple[Sums, Arrays]]:
         calls = []
 
-        def answer(call: StackCall) -> Flow:
+        def answer(call: StackCall) -> Any:
             calls.append(call)
-            return flow
+            return flow.x, flow.extras
 
         sums, state = self._run(answer, params, index)
         if len(calls) > 1:
-            raise ZooError("schedule=1f1b needs a model with one call of run_stack. Use schedule=gpipe.")
+            raise ZooError(ONE_STACK)
         return sums.loss, (sums, {path: x if is_key(x) else state[path] for path, x in self._state.items()})
 
     def _run(self, hook: Any, params: Arrays, index: Any) -> tuple[Sums, Arrays]:
@@ -79,10 +82,12 @@ def accumulate(
     stages, inner = layout.size("pp"), {path for path in params if "layers" in layout.params[path].axes}
     depth = 2 * stages - 1
     parts = _Parts(forward, frozen, state, jax.tree.map(lambda x: cut_rows(layout, x, microbatches), batch))
-    outer = {path: x for path, x in params.items() if path not in inner}
     first = parts.before(params, 0)
     # Where each trained array is among the stack's, which are the very objects that the model was given.
-    places = {path: next(i for i, a in enumerate(first.stacked) if a is params[path]) for path in inner}
+    places = {path: i for path in inner for i, a in enumerate(first.stacked) if a is params[path]}
+    if len(places) < len(inner):
+        raise ZooError(ONE_STACK)
+    leaves, structure = jax.tree.flatten(first.args)
     blank = jax.eval_shape(lambda: first.stage(first.stacked, first.x, first.args, first.key)[1])
     blank = jax.tree.map(jnp.zeros_like, blank)
 
@@ -90,11 +95,12 @@ def accumulate(
         me, stacked = lax.axis_index("pp"), list(stacked)
         for path, place in places.items():
             stacked[place] = own[path]
-        args, key = side
-        x, extras = first.stage(stacked, flow.x, args, None if key is None else jax.random.fold_in(key, me))
-        return Flow(
-            x, jax.tree.map(lambda a, e: lax.dynamic_update_slice_in_dim(a, e, me * len(e), 0), flow.extras, extras)
+        arrays, key = {**flow.args, **side[0]}, None if side[1] is None else jax.random.fold_in(side[1], me)
+        x, extras = first.stage(
+            stacked, flow.x, jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)]), key
         )
+        extras = jax.tree.map(lambda a, e: lax.dynamic_update_slice_in_dim(a, e, me * len(e), 0), flow.extras, extras)
+        return Flow(x, extras, flow.args)
 
     def arrive(end: int, new: Any, passed: Any, step: int) -> Any:
         pick = functools.partial(jnp.where, lax.axis_index("pp") == end)
@@ -116,31 +122,30 @@ def accumulate(
         grads, d_flow = back(*arrive(stages - 1, (new,), (passed,), -1))
         return grads, _shared(d_flow)
 
-    def packet(index: Any) -> Any:
+    def packet(params: Arrays, index: Any) -> Any:
         call = parts.before(params, index)
-        return Flow(call.x, blank), (call.args, call.key)
+        arrays = {i: x for i, x in enumerate(jax.tree.leaves(call.args)) if isinstance(x, jax.Array)}
+        floats = {i: arrays.pop(i) for i, x in list(arrays.items()) if jnp.issubdtype(x.dtype, jnp.inexact)}
+        return Flow(call.x, blank, floats), (arrays, call.key)
 
     def add(totals: Arrays, grads: Arrays) -> Arrays:
         return {**totals, **{path: totals[path] + x for path, x in in_update_layout(layout, grads).items()}}
 
     def go_forward(ahead: Any, tick: Any) -> Any:
-        return stages_forward(tick, packet(jnp.minimum(tick, microbatches - 1)), *ahead, first.stacked)
+        return stages_forward(tick, packet(params, jnp.minimum(tick, microbatches - 1)), *ahead, first.stacked)
 
     def go_back(behind: Any, kept: Any, tick: Any, d_flow: Flow) -> Any:
         """A stage with no microbatch yet, or none left, gets a gradient of zero and so adds nothing."""
         passed, totals = behind
         grads, passed = stages_backward(tick, d_flow, passed, kept, first.stacked)
         index = jnp.maximum(tick - 2 * (stages - 1), 0)
-        (entry,) = jax.vjp(lambda outer: parts.before({**params, **outer}, index).x, outer)[1](passed.x[0])
+        (entry,) = jax.vjp(lambda params: packet(params, index)[0], params)[1](_own(passed))
         return passed, add(add(totals, grads), entry)
 
     def both_ways(carry: Any, tick: Any) -> Any:
         ahead, (passed, totals) = go_forward(carry[0], tick), carry[1]
         flow = jax.tree.map(lambda x: x[-1], ahead[0][0])
-        ending = jax.grad(
-            lambda outer, flow: parts.after({**params, **outer}, flow, tick - stages + 1), (0, 1), has_aux=True
-        )
-        (grads, d_flow), results = ending(outer, flow)
+        (grads, d_flow), results = jax.grad(parts.after, (0, 1), has_aux=True)(params, flow, tick - stages + 1)
         return (ahead, go_back((passed, add(totals, grads)), ahead[1], tick, d_flow)), results
 
     def copies(tree: Any, *counts: int) -> Any:
@@ -148,7 +153,7 @@ def accumulate(
             lambda x: constrain(layout, jnp.broadcast_to(x, (*counts, *np.shape(x))), (("pp",),), free=True), tree
         )
 
-    start = packet(0)
+    start = packet(params, 0)
     nothing, ticks = jax.tree.map(jnp.zeros_like, start[0]), np.arange(microbatches + 2 * stages - 2)
     filling, steady, draining = np.split(ticks, [stages - 1, microbatches + stages - 1])
     ahead = copies(start, stages), copies(start, stages, depth)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -90,9 +91,10 @@ class Program:
             for path, param in variables(model, nnx.Param).items()
             if not param.get_metadata("gathered_in_layer", False) and "layers" not in self.layout.params[path].axes
         }
-        self.ours = {
-            path for path, x in variables(model, nnx.Param).items() if x.get_metadata("gathered_in_layer", False)
-        }
+        # A loss or a model of the user's may read a weight as an array, which a `Held` one is not.
+        self.ours = set(self.layout.params) if loss is default_loss and is_zoo_model(model) else set()
+        if not self.layout.reshard and not self.ours:
+            warnings.warn("reshard=0 has no effect with a loss or a model of your own.", stacklevel=3)
 
     def step(
         self, frozen: Arrays, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
@@ -136,7 +138,7 @@ class Program:
     def _held(self, params: Arrays) -> Arrays:
         """What the zoo's layers read in place of a parameter, filed under its path and HELD."""
         layout, held = self.layout, {}
-        for path in self.ours:
+        for path in sorted(self.ours):
             x, placement = params[path], layout.params[path]
             if not layout.reshard:  # Norms, routers and positions are used in float32.
                 precise = {"routes", "positions"} & set(placement.axes) or set(placement.axes) <= {"layers", "embed"}
