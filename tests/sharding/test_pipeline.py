@@ -213,5 +213,5 @@ def test_layers_that_the_model_loops_over_itself_are_not_interleaved():
     def build():
         return nnx.Dict(w=nnx.Param(jax.numpy.ones((4, 8)), out_sharding=("layers", None)))
 
-    with pytest.raises(zoo.ZooError, match=r"w is not from zoo\.layers\.stack"):
+    with pytest.raises(zoo.ZooError, match=r"zoo\.layers\.stack, and w is not"):
         zoo.shard(build, INTERLEAVED)

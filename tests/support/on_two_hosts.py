@@ -28,10 +28,10 @@ def text(model, **options):
 
 
 def rows_are_read_where_they_are_needed(model, rows_here):
-    expected, batches = global_to_host(text(alone).peek()), text(model)
-    with mock.patch.object(corpora.Corpus, "cut", autospec=True, side_effect=corpora.Corpus.cut) as cut:
-        batch = batches.peek()
-    assert cut.call_count == len(rows_here)
+    expected = global_to_host(text(alone).peek())
+    with mock.patch.object(corpora.Corpus, "_collate", autospec=True, side_effect=corpora.Corpus._collate) as read:
+        batch = text(model).peek()
+    assert [len(call.args[2]) for call in read.call_args_list] == [len(rows_here)]
     np.testing.assert_equal(global_to_host(batch), expected)
     np.testing.assert_equal(global_to_host(batch, local=True)["inputs"], expected["inputs"][rows_here])
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -111,7 +112,10 @@ def test_no_flipped_bit_is_loaded_as_if_whole(whole, copy):
     files = [file for file in sorted(checkpoint.rglob("*")) if file.is_file() and file.stat().st_size]
     largest = sorted(files, key=lambda file: file.stat().st_size)[-2:]
     by_checksum = 0
-    for file in [*largest * 6, checkpoint / "meta/metadata", checkpoint / "tokenizer/metadata", *rng.choice(files, 8)]:
+    # Orbax packs its files differently each time, and itself notices a flip that breaks their compression.
+    until_enough = itertools.takewhile(lambda _: by_checksum < 6, largest * 30)
+    others = [checkpoint / "meta/metadata", checkpoint / "tokenizer/metadata", *rng.choice(files, 8)]
+    for file in itertools.chain(until_enough, others):
         original = file.read_bytes()
         flipped = bytearray(original)
         flipped[rng.integers(len(flipped))] ^= 1 << rng.integers(8)

@@ -113,7 +113,7 @@ def run_stack(
     first = next(iter(variables(blocks).values()))
     if hook := _HOOK.get():
         x, extras = hook(StackCall(stage, stacked, x, args, key))
-    elif (layout := shared_layout([first])).size("pp") > 1:
+    elif (layout := first.get_metadata("layout", None)) and layout.size("pp") > 1:
         count = first.get_metadata("microbatches", None)
         x, extras = jax.jit(lambda stacked, x: run_pipeline(layout, stage, stacked, x, args, key, count))(stacked, x)
     else:
