@@ -14,6 +14,10 @@ from zoo.files import cache_dir
 @contextlib.contextmanager
 def compilation_cache() -> Iterator[None]:
     """Keep compiled programs in the zoo's cache, unless the user has set up a cache or ours cannot be written."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":  # see `initialize` for why
+        with no_compilation_cache():
+            yield
+        return
     folder = cache_dir() / "compiled"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -25,7 +29,6 @@ def compilation_cache() -> Iterator[None]:
 
 
 def no_compilation_cache() -> contextlib.AbstractContextManager[None]:
-    """For timing a compile."""
     return _configured(jax_enable_compilation_cache=False)
 
 

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 ENDLESS = 10**6
 
 
+@pytest.mark.slow
 def test_two_hosts_give_one_devices_gradients():
     presets = ["ddp", "zero2", "fsdp", "hsdp", "hybrid", "pp"]
     rows = json.loads(

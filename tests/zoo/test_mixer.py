@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import abstract, assert_same_gradients, gradients, image_batch, tiny, weights_of
+from jobs import succeed
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -125,7 +126,8 @@ def test_mixer_nano_reads_held_out_digits(tmp_path):
     for index, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         (tmp_path / f"digits/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(tmp_path / f"digits/{label}/{index}.png")
-    last = zoo.train(
-        "mixer-nano", preset="hybrid", data=tmp_path / "digits", out=tmp_path / "run", flip=False, steps=600
+    flags = ["--preset", "hybrid", "--simulate", 4, "--steps", 600, "--no-flip", "--json"]
+    out, _ = succeed(
+        "train", "mixer-nano", "--data", tmp_path / "digits", "--out", tmp_path / "run", *flags, XLA_FLAGS=""
     )
-    assert last["val_accuracy"] >= 0.95
+    assert json.loads(out)["val_accuracy"] >= 0.95

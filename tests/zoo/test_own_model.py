@@ -188,6 +188,7 @@ def test_a_factory_that_cannot_be_traced_is_refused():
         zoo.shard(Net(rngs))
 
 
+@pytest.mark.slow
 def test_the_docs_page_runs(tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs/own-model.md").read_text()
     (tmp_path / "my_models.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])

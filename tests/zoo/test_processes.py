@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import make_batch
 
 import zoo
 
@@ -90,12 +89,17 @@ def test_the_readmes_example_runs(tmp_path, corpus):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["fsdp", "hybrid"])
 def test_gpt_small_trains_saves_and_loads_under_tp(preset, tmp_path):
-    model, batch = zoo.load("gpt-small", preset), make_batch(8, 32, 50257)
-    trainer = zoo.Trainer(model, zoo.optimizer(model))
-    losses = [float(trainer.step(batch)["loss"]) for _ in range(3)]
-    assert losses[0] == pytest.approx(np.log(50257), abs=0.4)
-    assert losses[2] < losses[0] - 1
-    trainer.save(tmp_path / "run")
-    prompt = batch["inputs"][:1]
-    np.testing.assert_allclose(zoo.load(tmp_path / "run", "tp")(prompt), model(prompt), atol=1e-4)
+    script = f"""
+import numpy as np, zoo
+zoo.simulate(8)
+model, tokens = zoo.load("gpt-small", {preset!r}), np.random.default_rng(0).integers(50257, size=(8, 33))
+trainer = zoo.Trainer(model, zoo.optimizer(model))
+print(*[trainer.step(dict(inputs=tokens[:, :-1], targets=tokens[:, 1:]))["loss"] for _ in range(3)])
+trainer.save("run")
+print(np.abs(np.asarray(zoo.load("run", "tp")(tokens[:1])) - np.asarray(model(tokens[:1]))).max())
+"""
+    first, _, third, difference = map(float, run(sys.executable, "-c", script, cwd=tmp_path).split())
+    assert first == pytest.approx(np.log(50257), abs=0.4)
+    assert third < first - 1
+    assert difference < 1e-4
     shutil.rmtree(tmp_path / "run")

@@ -27,6 +27,10 @@ def initialize(coordinator: str | None = None, num_processes: int | None = None,
     if settings is None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, in every command
+    if jax.config.values["jax_platforms"] == "cpu":
+        # On CPU only process 0 finds its programs in a cache. From jax 0.12, one that was loaded does not pair its
+        # collectives with those of one that was compiled, and the job hangs.
+        jax.config.update("jax_enable_compilation_cache", False)
     try:
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S)
     except (RuntimeError, ValueError) as error:
