@@ -75,7 +75,8 @@ def test_a_dead_or_frozen_host_ends_the_other_within_a_minute(corpus, tmp_path, 
         job[victim].send_signal(fault)
         status, _, err = job[1 - victim].finish(65)
     assert status != 0
-    assert "Lost contact with another process" in err or "heartbeat" in err, err
+    # JAX's own abort, on a closed socket or a missed heartbeat, may come before our message.
+    assert "Lost contact with another process" in err or "another task died" in err, err
     assert zoo.load(tmp_path).config.width == 32
 
 
