@@ -1,6 +1,7 @@
 """From what the user named to files: which count, in what order, of what form, and which are for validation."""
 
 import dataclasses
+import functools
 import glob
 import itertools
 import math
@@ -44,7 +45,7 @@ class Files:
     held_out: int = 0
     passed_over: tuple[str, ...] = ()
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
         """One of "prepared", "tokens", and "documents" for all that needs a tokenizer."""
         kinds = {

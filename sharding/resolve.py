@@ -55,7 +55,7 @@ def resolve(
     _check_stages(stages, preset.pieces, tensors, mesh.size)
     _check_context(tensors, mesh.shape.get("cp", 1) > 1)
     if param_dtype is not None:
-        preset = dataclasses.replace(preset, param_dtype=_type_name(param_dtype))
+        preset = dataclasses.replace(preset, param_dtype=type_name(param_dtype))
     params = {path: place(tensor, rules, mesh.shape, preset.zero) for path, tensor in tensors.items()}
     lengths: dict[str, int] = {}
     for tensor in tensors.values():
@@ -83,13 +83,13 @@ def _check_devices(devices: Sequence[Any] | None) -> list[Any]:
 def _compute_type(dtype: Any, platform: str) -> np.dtype:
     if dtype is None:
         dtype = "float32" if platform == "cpu" else "bfloat16"
-    name = _type_name(dtype)
+    name = type_name(dtype)
     if name not in ("float32", "bfloat16"):  # float16 would need loss scaling
         raise unknown("compute type", name, ("float32", "bfloat16"))
     return jnp.dtype(name)
 
 
-def _type_name(dtype: Any) -> str:
+def type_name(dtype: Any) -> str:
     try:
         return jnp.dtype(dtype).name
     except TypeError:

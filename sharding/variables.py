@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import flax
@@ -109,11 +109,14 @@ def initialize(model: nnx.Module, factory: Callable[[], nnx.Module], *filters: A
             for path, x in like.items()
         }
 
+    assign_initial(model, init, like)
+
+
+def assign_initial(model: nnx.Module, init: Callable[[], dict[str, jax.Array]], like: Mapping[str, Any]) -> None:
+    """Compute `init()`, whose layers are in order, straight into the shardings of `like`."""
     if like:
-        assign(
-            model,
-            to_live(layout_of(model), jax.jit(init, out_shardings={path: x.sharding for path, x in like.items()})()),
-        )
+        arrays = jax.jit(init, out_shardings={path: x.sharding for path, x in like.items()})()
+        assign(model, to_live(layout_of(model), arrays))
 
 
 def layout_of(model: nnx.Module) -> Layout:

@@ -23,7 +23,7 @@ from zoo.sharding.variables import assign, initialize, layout_of, path_of, value
 from zoo.sources import Source
 from zoo.training.program import Loss
 from zoo.training.trainer import Trainer
-from zoo.training.updates import WithMaster
+from zoo.training.updates import split_state
 
 Row = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -40,7 +40,7 @@ RECORDER = optax.GradientTransformation(
 
 
 def recorded(trainer: Trainer) -> dict[str, jax.Array]:
-    state = trainer.opt_state.inner if isinstance(trainer.opt_state, WithMaster) else trainer.opt_state
+    _, state = split_state(trainer.opt_state)
     return in_order(layout_of(trainer.model), {path_of(keys): x for keys, x in jax.tree.leaves_with_path(state)})
 
 

@@ -6,6 +6,7 @@ import re
 import struct
 import tokenize
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -69,12 +70,18 @@ def open_tokens(path: Path) -> TokenFile:
     return TokenFile(path, np.dtype("<u2"), 0, size // 2)
 
 
-def _npy(path: Path) -> TokenFile:
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and the type. It leaves `file` at the start of the data."""
     formats = np.lib.format
+    first = formats.read_magic(file) == (1, 0)
+    shape, _, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(file)
+    return shape, dtype
+
+
+def _npy(path: Path) -> TokenFile:
     with path.open("rb") as file:
         try:
-            first = formats.read_magic(file) == (1, 0)
-            shape, _, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(file)
+            shape, dtype = npy_header(file)
         except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
             raise ZooError(f"{path} is truncated, or not an .npy file: {error}") from None
         if dtype.kind not in "iu" or len(shape) != 1:

@@ -23,9 +23,10 @@ def open_base(address: str, model: nnx.Module) -> Reader:
     from zoo.checkpoints.reader import Checkpoint  # both of these import this module
     from zoo.hub.importing import Pretrained
 
-    with together(spans_hosts(values(model, nnx.Param))):
+    params, frozen = values(model, nnx.Param), _frozen(model)
+    with together(spans_hosts(params)):
         base = Pretrained.open(address) if Pretrained.is_at(address) else Checkpoint.open(address)
-        base.check_weights(model, tuple(path for path in values(model, nnx.Param) if path not in _frozen(model)))
+        base.check_weights(model, tuple(path for path in params if path not in frozen))
     return lambda like: base.read_weights(model, like)
 
 

@@ -1,7 +1,6 @@
 """`zoo.export`: a model under any layout, as one folder for transformers or timm."""
 
 import collections
-import contextlib
 import functools
 import json
 import os
@@ -28,6 +27,7 @@ from zoo.hub.tensors import TYPES, write_files
 from zoo.models.adapters import adapter_of
 from zoo.models.config import MixerConfig
 from zoo.models.registry import is_zoo_model
+from zoo.sharding.resolve import type_name
 from zoo.sharding.stages import live_places
 from zoo.sharding.variables import layout_of, values
 
@@ -64,18 +64,12 @@ def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike
 def check_target(path: PathLike, dtype: Any, shared: bool = True) -> Path:
     if "://" in os.fspath(path):
         raise ZooError(f"Export to a local folder, not {path}, and copy it from there.")
-    if dtype is not None and _type_name(dtype) not in (names := [known.name for known in TYPES.values()]):
+    if dtype is not None and type_name(dtype) not in (names := [known.name for known in TYPES.values()]):
         raise unknown("type", dtype, names)
     folder = Path(path).expanduser().resolve()
     if on_first(lambda: folder.exists() and (folder.is_file() or any(folder.iterdir())), shared):
         raise ZooError(f"{os.fspath(path)} exists already and will not be overwritten. Choose another path.")
     return folder
-
-
-def _type_name(dtype: Any) -> str | None:
-    with contextlib.suppress(TypeError):
-        return jnp.dtype(dtype).name
-    return None
 
 
 def _types(model: Any, table: list[Link], asked: Any) -> dict[str, Any]:
@@ -102,12 +96,12 @@ def _tensors(model: Any, table: list[Link], types: Mapping[str, Any]) -> Iterato
         return np.asarray(pick(params[path], live))[tuple(map(slice, shapes[path][len(index) :]))]
 
     for link in table:
-        parts = [_merged(model, path, functools.partial(fetch, link.index)) for path in link.paths]
+        parts = [_merged(model, params, path, functools.partial(fetch, link.index)) for path in link.paths]
         yield link.name, link.theirs(parts).astype(types[link.name], copy=False)
 
 
-def _merged(model: Any, path: str, fetch: Callable[[str], np.ndarray]) -> np.ndarray:
-    if (adapter := adapter_of(model, path)) is None:
+def _merged(model: Any, params: Mapping[str, Any], path: str, fetch: Callable[[str], np.ndarray]) -> np.ndarray:
+    if (adapter := adapter_of(params, path)) is None:
         return fetch(path)
     down, up = map(fetch, adapter)
     return fetch(path) + model.lora.scale * np.tensordot(down, up, 1)

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from zoo.data.formats.tokens import npy_header
 from zoo.errors import ZooError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -85,13 +86,12 @@ def _open_npz(file: Path) -> dict[str, Stored]:
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ZooError(f"Cannot read {name} in {file}: {error}") from None
 
-    found, formats = {}, np.lib.format
+    found = {}
     try:
         with zipfile.ZipFile(file) as archive:
             for member in archive.namelist():
                 with archive.open(member) as raw:
-                    first = formats.read_magic(raw) == (1, 0)
-                    shape, _, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(raw)
+                    shape, dtype = npy_header(raw)
                 name = member.removesuffix(".npy")
                 found[name] = Stored(shape, dtype.name, partial(load, name))
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

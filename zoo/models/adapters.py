@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -15,8 +15,7 @@ from zoo.errors import ZooError, check_int, check_number, check_seed
 from zoo.layers.linear import Adapter, Linear
 from zoo.models.registry import is_zoo_model
 from zoo.sharding.resolve import place
-from zoo.sharding.stages import to_live
-from zoo.sharding.variables import assign, declared, layout_of, matching, settle, values, variables
+from zoo.sharding.variables import assign_initial, declared, layout_of, matching, settle, values, variables
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -89,17 +88,13 @@ def initialize_adapters(model: Any, seed: int) -> None:
             for path, std in stds.items()
         }
 
-    if stds:
-        assign(
-            model,
-            to_live(layout_of(model), jax.jit(init, out_shardings={path: like[path].sharding for path in stds})()),
-        )
+    assign_initial(model, init, {path: like[path] for path in stds})
 
 
-def adapter_of(model: Any, kernel: str) -> tuple[str, str] | None:
+def adapter_of(paths: Container[str], kernel: str) -> tuple[str, str] | None:
     """The paths of the two factors that belong to a kernel of the zoo's."""
     down, up = (f"{kernel.removesuffix('kernel')}adapter/{name}/kernel" for name in ("down", "up"))
-    return (down, up) if down in variables(model, nnx.LoRAParam) else None
+    return (down, up) if down in paths else None
 
 
 class AdaptedLinear(nnx.Linear):

@@ -22,7 +22,7 @@ from zoo.models.adapters import LoRA, lora_of
 from zoo.models.provenance import Provenance
 from zoo.sharding.stages import to_live
 from zoo.sharding.variables import assign, is_key, layout_of, path_of, values
-from zoo.training.updates import WithMaster
+from zoo.training.updates import join_state, split_state
 
 
 class Saves:
@@ -121,11 +121,11 @@ class Saves:
         for name, x in values(model, RANDOM).items():
             if is_key(x):
                 read["random"][name] = jax.random.wrap_key_data(read["random"][name], impl=jax.random.key_impl(x))
-        master, inner = _apart(opt_state)
+        master, inner = split_state(opt_state)
         master = {path: read["weights"][path] for path in master}
         assign(model, {**read["weights"], **_narrowed(master, weights), **read["random"]})
         inner = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], inner)
-        opt_state = WithMaster(master, inner) if master else inner
+        opt_state = join_state(master, inner)
         if saved.meta["base"] and isinstance(getattr(model, "provenance", None), Provenance):
             model.provenance = saved.provenance()  # type: ignore[attr-defined]  # its source may have moved on
         self._ours[saved.path.parent.parent] = {saved.meta["step"]}
@@ -145,7 +145,7 @@ class Saves:
 
     def _training_state(self, opt_state: Any) -> dict[str, Arrays]:
         """What a resume needs. Master weights are saved as the weights, and random keys as their plain integers."""
-        master, inner = _apart(opt_state)
+        master, inner = split_state(opt_state)
         return {
             "weights": master,
             "optimizer": {_name(keys): x for keys, x in jax.tree.leaves_with_path(inner)},
@@ -161,10 +161,6 @@ def resumable(batches: Any) -> Any:
 
 def _name(keys: tuple[Any, ...]) -> str:
     return path_of(keys) or "state"
-
-
-def _apart(opt_state: Any) -> tuple[Any, Any]:
-    return opt_state if isinstance(opt_state, WithMaster) else ({}, opt_state)
 
 
 def _narrowed(master: Arrays, like: Arrays) -> Arrays:

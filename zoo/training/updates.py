@@ -19,6 +19,15 @@ class WithMaster(NamedTuple):
     inner: optax.OptState
 
 
+def split_state(state: Any) -> tuple[Arrays, optax.OptState]:
+    return state if isinstance(state, WithMaster) else ({}, state)
+
+
+def join_state(master: Arrays, inner: optax.OptState) -> Any:
+    """Without master weights, the state is Optax's own."""
+    return WithMaster(master, inner) if master else inner
+
+
 class Updater:
     """`as_tree` gives arrays the structure that `nnx.Optimizer` would hand the transformation."""
 
@@ -29,14 +38,14 @@ class Updater:
     def init(self, params: Arrays) -> Any:
         master = in_update_layout(self._layout, widened(self._layout, params))
         inner = self._tx.init(self._as_tree({**params, **master}))
-        return WithMaster(master, inner) if master else inner
+        return join_state(master, inner)
 
     def update(
         self, grads: Arrays, state: Any, params: Arrays, loss: jax.Array, finite: jax.Array
     ) -> tuple[Arrays, Any]:
         """Unless `finite`, nothing changes."""
         state = jax.device_put(state, jax.memory.Space.Device) if self._layout.offload else state
-        master, inner = state if isinstance(state, WithMaster) else ({}, state)
+        master, inner = split_state(state)
         # Added up in the update layout, so that what is gathered back is the new weights and nothing more.
         shards = self._as_tree({**params, **master})
         updates, new_inner = self._tx.update(self._as_tree(grads), inner, shards, value=loss)
@@ -44,7 +53,7 @@ class Updater:
         shards, inner = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, (shards, inner))
         exact = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(shards)}
         stored = in_update_layout(self._layout, {path: x.astype(params[path].dtype) for path, x in exact.items()})
-        return stored, WithMaster({path: exact[path] for path in master}, inner) if master else inner
+        return stored, join_state({path: exact[path] for path in master}, inner)
 
 
 def widened(layout: Layout, params: Arrays) -> Arrays:
