@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SEALED = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_WORKER_ID=0 $(shell unshare -n true 2>/dev/null && echo unshare -n)
 
-.PHONY: demo test test-slow test-tpu-compiler lint
+.PHONY: demo test test-slow test-tpu-compiler lint constraints
 
 demo: $(VENV)/installed
 	$(BIN)/zoo train gpt-nano --preset fsdp --simulate 4 --steps 500 --out runs/demo
@@ -29,8 +29,14 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(VENV)/installed: pyproject.toml
+# It needs uv.
+constraints:
+	{ head -n 1 constraints.txt; uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header \
+		--extra test --extra lint pyproject.toml; } > constraints.new
+	mv constraints.new constraints.txt
+
+$(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
 	touch $@

@@ -10,7 +10,7 @@ from helpers import assert_same_gradients, attention_inputs, gradients, make_bat
 
 import zoo
 from zoo import layers
-from zoo.layers import kernels
+from zoo.layers import grouped, kernels
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -112,3 +112,25 @@ def test_a_head_in_tiles_gives_the_whole_heads_gradients(preset, microbatches, m
     monkeypatch.setattr("zoo.layers.loss.LEAST_ROWS", 64)
     monkeypatch.delattr("zoo.layers.embedding.Vocabulary.cross_entropy")
     assert_same_gradients(gradients(model(preset), batch, microbatches=microbatches), expected)
+
+
+def tpu_kernel_calls(function, *inputs):
+    """How many Pallas kernels it calls when lowered for TPU, which needs no libtpu: forward, and with its gradient."""
+    backward = jax.grad(lambda *xs: function(*xs).astype(jnp.float32).sum(), range(len(inputs)))
+    texts = (jax.jit(f).trace(*inputs).lower(lowering_platforms=("tpu",)).as_text() for f in (function, backward))
+    return [text.count("@tpu_custom_call") for text in texts]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_splash_lowers_for_tpu_forward_and_backward(packed):
+    q, k, v, _, segments = attention_inputs(512, packed, head_dim=128)
+    inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v))
+    forward, backward = tpu_kernel_calls(lambda *qkv: kernels.splash(*qkv, segments), *inputs)
+    assert 0 < forward < backward
+
+
+def test_megablox_lowers_for_tpu_forward_and_backward():
+    rows, matrices, sizes = jnp.ones((300, 256), jnp.bfloat16), jnp.ones((3, 256, 128)), jnp.array([100, 0, 200])
+    kernel = grouped.choose("tpu")
+    forward, backward = tpu_kernel_calls(lambda x, w: grouped.grouped_matmul(kernel, x, w, sizes), rows, matrices)
+    assert 0 < forward < backward
