@@ -113,9 +113,11 @@ def _find(given: PathLike) -> Files:
         raise ZooError(f"Data must be on a disk, and {name} is not. Copy it there, or mount its bucket.")
     if os.path.isfile(path / MANIFEST):
         return Files(name, (path / MANIFEST,))
+    if holds_a_run(path):
+        raise ZooError(f"{name} holds a run or a checkpoint, not data. To fine-tune it, give it as SOURCE.")
     if os.path.isdir(path):
         return _in_folder(name, path)
-    found = [path] if os.path.exists(path) else [Path(x) for x in glob.glob(str(path), recursive=True)]
+    found = [path] if os.path.exists(path) else _matches(path)
     if not found and os.path.isfile(f"{path}.idx"):  # Megatron names a pair by its prefix
         found = [Path(f"{path}.idx")]
     files = {_tokens_of(x) if x.suffix.lower() == ".idx" else x for x in found if not x.is_dir()}
@@ -127,6 +129,24 @@ def _find(given: PathLike) -> Files:
     return _split(name, _data_among(files) or sorted(files, key=_natural), files)
 
 
+def _matches(pattern: Path) -> list[Path]:
+    """The folders that a glob starts with are taken as they are named, brackets and all."""
+    root = next((folder for folder in pattern.parents if os.path.isdir(folder)), Path())
+    found = [root / x for x in glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)]
+    in_run = functools.cache(holds_a_run)
+    return [path for path in found if not any(in_run(x) for x in path.parents if x.is_relative_to(root))]
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Whether it is a run folder or an Orbax checkpoint, whose files change and are never data."""
+
+    def has(name: str) -> bool:
+        return os.path.exists(folder / name)
+
+    is_checkpoint = has("_CHECKPOINT_METADATA") or ".orbax-checkpoint-tmp" in folder.name
+    return is_checkpoint or (has("metrics.jsonl") and (has("config.json") or has(".lock")))
+
+
 def _tokens_of(index: Path) -> Path:
     return next(filter(Path.exists, [index.with_suffix(".BIN")]), index.with_suffix(".bin"))
 
@@ -136,7 +156,8 @@ def _in_folder(name: str, root: Path) -> Files:
     for folder, inside, names in os.walk(root, followlinks=True):
         here = Path(folder)
         looping = {x for x in inside if here.resolve().is_relative_to((here / x).resolve())}
-        inside[:] = [x for x in inside if not (HIDDEN.match(x) or x in looping or (here / x / MANIFEST).exists())]
+        ours = {x for x in inside if (here / x / MANIFEST).exists() or holds_a_run(here / x)}
+        inside[:] = [x for x in inside if not (HIDDEN.match(x) or x in looping or x in ours)]
         visible += [here / x for x in names if not HIDDEN.match(x)]
     by_form: dict[str, list[Path]] = {}
     for path in _data_among(visible):

@@ -16,6 +16,7 @@ import numpy as np
 from zoo.data import pictures
 from zoo.data.batch import Batch
 from zoo.data.batches import Batches, check_request
+from zoo.data.finding import holds_a_run
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
 from zoo.sharding.layout import Layout
@@ -141,7 +142,8 @@ def _numbered(names: Sequence[str], classes: Sequence[str], where: str) -> np.nd
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return [path for path in paths if path.suffix.lower() in pictures.SUFFIXES or not holds_a_run(path)]
 
 
 def _pictures_in(folder: Path) -> list[Path]:

@@ -28,6 +28,7 @@ from zoo.files import PathLike, cache_dir, write_atomically
 FORMAT = 1
 TOKENS, TOKENIZER = "tokens.raw", "tokenizer.zoo"
 REPORT = ("documents", "tokens", "digest", "empty", "broken", "first_broken", "field", "validation_tokens")
+SAMPLES, SAMPLE_TOKENS = 1024, 2**14  # the blocks that each start checks; up to 16 million tokens, that is all
 REMEMBER_FROM = 2**26  # bytes; a larger file is hashed again only when its size or times change
 
 
@@ -36,6 +37,7 @@ class Prepared:
     manifest: dict[str, Any]
     tokens: TokenFile
     tokenizer: Tokenizer
+    rebuilt: bool = False  # whether it took the place of a damaged one
 
     @classmethod
     def open(cls, folder: Path) -> "Prepared":
@@ -48,9 +50,33 @@ class Prepared:
             tokenizer = Tokenizer(**json.loads((folder / TOKENIZER).read_bytes()))
             if not {*REPORT, "key"} <= set(manifest) or tokenizer.digest != manifest["tokenizer"]:
                 raise ValueError("its manifest does not fit its other files")
-            return cls(manifest, TokenFile.sized(folder / TOKENS, manifest["dtype"], 0, manifest["tokens"]), tokenizer)
+            tokens = TokenFile.sized(folder / TOKENS, manifest["dtype"], 0, manifest["tokens"])
+            if not _is_sound(tokens, manifest):
+                raise ValueError(f"{TOKENS} does not match its checksum")
+            return cls(manifest, tokens, tokenizer)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ZooError(f"The prepared data in {folder} is damaged: {error}. Prepare it again.") from None
+            raise ZooError(
+                f"The prepared data in {folder} is damaged: {error}. Delete it and prepare it again."
+            ) from None
+
+
+def _samples(tokens: TokenFile) -> Iterator[np.ndarray]:
+    for start in range(0, len(tokens), max(SAMPLE_TOKENS, len(tokens) // SAMPLES)):
+        yield tokens.read(start, min(start + SAMPLE_TOKENS, len(tokens)))
+
+
+def _sample_digest(tokens: TokenFile) -> str:
+    digest = hashlib.sha256()
+    for block in _samples(tokens):
+        digest.update(block.astype("<u4").data)
+    return digest.hexdigest()
+
+
+def _is_sound(tokens: TokenFile, manifest: dict[str, Any]) -> bool:
+    expected = manifest["digest"] if len(tokens) <= SAMPLES * SAMPLE_TOKENS else manifest.get("sample_digest")
+    if expected is None:  # the key is optional; what a crash or a bad copy leaves is zeros
+        return all(block.any() for block in _samples(tokens) if len(block) == SAMPLE_TOKENS)
+    return _sample_digest(tokens) == expected
 
 
 def prepare(
@@ -101,6 +127,7 @@ def _once(
                 return found
             if not replaces and folder.exists() and (folder.is_file() or any(folder.iterdir())):
                 raise ZooError(f"{folder} exists already and will not be overwritten. Choose another --out.")
+            damaged = replaces and folder.exists()
             for stale in (partial, folder):
                 shutil.rmtree(stale, ignore_errors=True)
             cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
@@ -109,7 +136,7 @@ def _once(
     except OSError as error:
         remedy = " Set ZOO_CACHE to a folder with room." if replaces else ""
         raise ZooError(f"Cannot tokenize {files.name} into {folder}: {error}.{remedy}") from None
-    return Prepared.open(folder)
+    return dataclasses.replace(Prepared.open(folder), rebuilt=damaged)
 
 
 def _build(folder: Path, key: str, files: Files, tokenizer: Tokenizer, reading: Reading) -> None:
@@ -135,6 +162,7 @@ def _build(folder: Path, key: str, files: Files, tokenizer: Tokenizer, reading: 
         "validation_tokens": counts[1],
         "dtype": dtype.str,
         "digest": digest.hexdigest(),
+        "sample_digest": _sample_digest(TokenFile(folder / TOKENS, dtype, 0, sum(counts))),
         "tokenizer": tokenizer.digest,
         "key": key,
     }

@@ -128,6 +128,8 @@ def _open(files: Files, prepared: Prepared | None, tokenizer: Tokenizer | None, 
     about = prepared.manifest
     tally = Tally(*(about[field.name] for field in dataclasses.fields(Tally)))
     notes = [str(tally)] * (tally != Tally(1)) + notes
+    if prepared.rebuilt:
+        notes.append("tokenized again, because the cache was damaged")
     return Corpus(
         files.name,
         [prepared.tokens],

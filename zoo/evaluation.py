@@ -33,7 +33,8 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
     asked = EvalOptions.of(options)
     with together():
         found = Source.find(source, set or {}, asked.checkpoint, asked.pretrained)
-        split, reading = _what_to_read(found, asked)
+        run = _run_of(found, asked)
+        split, reading = _what_to_read(found, asked, run and run["options"])
         if not reading["seq_len"] and getattr(found.config, "seq_len", 0) > FINE_TUNING_LENGTH:
             reading["seq_len"] = FINE_TUNING_LENGTH
         model = found.abstract(asked.preset, dtype=asked.dtype)
@@ -43,6 +44,14 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
         ).batch_for(layout.replicas * asked.microbatches)
         feed = open_feed(found, TrainOptions(tokenizer=asked.tokenizer, **reading), None)
         batches = feed.once(layout, batch_size, split)
+        if run and not (asked.data or asked.field or asked.encoding or asked.skip_broken or asked.tokenizer):
+            for part, expected in _fingerprints(run, asked.split).items():
+                now = (batches if part == split else feed.once(layout, batch_size, part)).get_state()["corpus"]
+                if now != expected:
+                    raise ZooError(
+                        f"The data of {found.name} has changed since the run: it was {expected}, and is {now}. "
+                        "Its splits are no longer the run's. Restore it, or name what to evaluate on with --data."
+                    )
     with compilation_cache(), contextlib.closing(batches):
         trainer = Trainer(found.fill(model), optax.identity(), microbatches=asked.microbatches, loss=found.loss)
         means = trainer.evaluate(batches)
@@ -52,16 +61,29 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
     return {**result, "tokens": count, **means, "perplexity": math.exp(min(means["loss"], 700))}
 
 
-def _what_to_read(source: Source, asked: EvalOptions) -> tuple[str, dict[str, Any]]:
-    """The split, and the options that say what to read and how."""
+def _run_of(source: Source, asked: EvalOptions) -> dict[str, Any] | None:
+    """The config of the run that the weights are a step of."""
     if not source.checkpoint:
         raise ZooError(f"{source.name} has no trained weights. Give a run folder as SOURCE, or add --checkpoint.")
     path = absolute(source.checkpoint.path)
-    run = (
-        (read_config(path.parent.parent) or {}).get("options")
-        if isinstance(source.checkpoint, Checkpoint) and path.parent.name == STEPS
-        else None
-    )
+    if not isinstance(source.checkpoint, Checkpoint) or path.parent.name != STEPS:
+        return None
+    with contextlib.suppress(*([ZooError] if asked.data else [])):  # then it only gives the default length
+        return read_config(path.parent.parent)
+    return None
+
+
+def _fingerprints(run: Mapping[str, Any], split: str | None) -> dict[str, str]:
+    """What the run saw in each split of the data that is about to be read."""
+    train, val = run["identity"]["corpus"], run["identity"]["validation"]
+    if run["options"]["val_data"]:
+        return {"all": train if split == "train" else val}
+    both = {"train": train, "val": val}
+    return both if split == "all" else {split or "val": both[split or "val"]}
+
+
+def _what_to_read(source: Source, asked: EvalOptions, run: Any) -> tuple[str, dict[str, Any]]:
+    """The split, and the options that say what to read and how. `run` has the run's options, if there is one."""
     options = {name: getattr(asked, name) for name in ("data", "seq_len", "field", "encoding", "skip_broken")}
     if asked.data:
         return asked.split or "all", {**options, "seq_len": asked.seq_len or (run and run["seq_len"])}

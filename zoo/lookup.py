@@ -29,18 +29,33 @@ def look_up(
         if source not in PRETRAINED:
             raise ZooError(f"There are no pretrained weights for {source}, only for {', '.join(PRETRAINED)}.")
         saved = Pretrained.open(f"hf:{PRETRAINED[str(source)]}")
+    name = name_of(source)
     if entry:
-        name = getattr(entry.config, "name", str(source))
-    elif not isinstance(source, str | os.PathLike):
-        raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
-    elif saved is not None:
+        return name, entry, saved
+    if saved is not None:
         raise ZooError(f"{source} is a checkpoint itself. With another checkpoint, give a model's name as SOURCE.")
-    else:
-        name = os.fspath(source)
-        saved = Pretrained.open(name) if Pretrained.is_at(name) else Checkpoint.open(name)
-        entry = _imported_entry(saved) if isinstance(saved, Pretrained) else _saved_entry(saved, overrides)
-        name = name if name.startswith("hf:") else str(absolute(name))
-    return name, entry, saved
+    saved = _weights(os.fspath(source))  # type: ignore[arg-type]
+    if isinstance(saved, PlainCheckpoint):
+        raise ZooError(
+            f"{source} is a plain Orbax checkpoint, which does not say what model it holds. Name the model beside it: "
+            f"zoo.shard(factory, checkpoint=...), or a name or package.module:factory with --checkpoint {source}"
+        )
+    return name, _imported_entry(saved) if isinstance(saved, Pretrained) else _saved_entry(saved, overrides), saved
+
+
+def name_of(source: SourceLike) -> str:
+    """What a run records as its source. No weights are opened for it."""
+    if entry := _entry(source):
+        return getattr(entry.config, "name", str(source))
+    if not isinstance(source, str | os.PathLike):
+        raise ZooError(f"A source is a model's name or a folder, not {source!r}. Your own model needs zoo.shard.")
+    name = os.fspath(source)
+    return name if name.startswith("hf:") else str(absolute(name))
+
+
+def is_untrained(source: SourceLike) -> bool:
+    """Whether it names a model, rather than weights."""
+    return _entry(source) is not None
 
 
 def _entry(source: SourceLike) -> Entry | None:

@@ -213,3 +213,15 @@ class VerifyOptions(StepOptions):
     """Microbatches under each preset; the single device takes the batch whole."""
     presets: tuple[str, ...] = ()
     """Names or size strings to check. Default: every named preset."""
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """The options as they are typed."""
+    flags = []
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags += [f"--{flag}", *map(str, value if isinstance(value, list | tuple) else [value])]
+    return flags

@@ -132,6 +132,11 @@ class Source:
         """Give an abstract model the checkpoint's weights, and initial values for the rest."""
         factory, unread = self.factory(seed), self._unread(model)
         if self.checkpoint:
+            if isinstance(jax.lax.neg(np.float32(0)), jax.core.Tracer):
+                raise ZooError(
+                    f"The weights of {self.name} cannot be read inside a traced function, such as a factory of "
+                    "zoo.shard or jax.jit. Load them outside it, or give them as zoo.shard(factory, checkpoint=...)."
+                )
             wanted = {path: x for path, x in values(model, WEIGHTS).items() if path not in unread}
             assign(model, to_live(layout_of(model), self.checkpoint.read_weights(model, wanted)))
         initialize_adapters(model, seed)

@@ -14,7 +14,6 @@ from programs import collectives
 
 import zoo
 from zoo.cli import main
-from zoo.options import TrainOptions
 from zoo.planning.hardware import Hardware
 from zoo.sharding import Preset
 from zoo.sharding.layout import bytes_per_device
@@ -253,7 +252,7 @@ def test_a_row_brings_its_options_to_train_and_load(corpus, tmp_path):
     assert row["preset"] == "dp=4,fsdp=2,zero=1,offload=1"
     assert one("gpt-nano", row)["peak_bytes"] == row["peak_bytes"]
     assert zoo.layout_of(Source.find("gpt-nano", {}).abstract(row)).param_dtype == "bfloat16"
-    taken = prepare("gpt-nano", TrainOptions(preset=row, data=corpus, out=tmp_path, batch_size=16), {}).options
+    taken = prepare("gpt-nano", {"preset": row, "data": corpus, "out": tmp_path, "batch_size": 16}, {}).options
     assert {name: getattr(taken, name) for name in options} == {**options, "freeze": ("embedding",), "batch_size": 16}
 
 

@@ -10,6 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
+import zoo
+
 ZOO = [sys.executable, "-m", "zoo"]
 SMALL = ["--set", "layers=1", "width=32", "seq_len=16", "--batch-size", "8"]
 
@@ -29,6 +33,15 @@ def saved(run):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def before_steps(action, *steps):
+    """`action(batch)` runs before these steps, and may give another batch."""
+    step = zoo.Trainer.step
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(zoo.Trainer, "step", lambda self, x: step(self, (self.steps + 1 in steps and action(x)) or x))
+        yield
 
 
 def until(condition, *processes, seconds=200):

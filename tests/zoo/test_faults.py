@@ -1,6 +1,5 @@
 """What a run does when things go wrong, in one process."""
 
-import contextlib
 import errno
 import fcntl
 import itertools
@@ -16,7 +15,7 @@ import optax
 import pytest
 from etils import epath
 from helpers import make_batch, tiny, weights_of
-from jobs import contents, metrics, saved, train
+from jobs import before_steps, contents, metrics, saved, train
 
 import zoo
 from zoo.checkpoints import folders
@@ -47,15 +46,6 @@ def assert_ends_like(whole, corpus, out):
     got, want = ([(row["step"], row["loss"], row.get("val_loss")) for row in metrics(run)] for run in (out, whole))
     assert got == want
     np.testing.assert_equal(weights_of(zoo.load(out)), weights_of(zoo.load(whole)))
-
-
-@contextlib.contextmanager
-def before_steps(action, *steps):
-    """`action(batch)` runs before these steps, and may give another batch."""
-    step = zoo.Trainer.step
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(zoo.Trainer, "step", lambda self, x: step(self, (self.steps + 1 in steps and action(x)) or x))
-        yield
 
 
 @pytest.mark.parametrize(("sent", "step", "last"), [(signal.SIGTERM, 5, 6), (signal.SIGINT, 12, 12)])
@@ -261,6 +251,6 @@ def test_a_second_run_on_a_live_folder_is_refused(corpus, copy, capsys):
 
 def test_without_file_locks_a_live_lease_refuses_and_a_dead_one_expires(tmp_path, no_file_locks):
     (tmp_path / ".lease").write_text("a killed run's")
-    with RunFolder(tmp_path).claimed({}), pytest.raises(zoo.ZooError, match=f"in use by process {os.getpid()}"):
-        RunFolder(tmp_path).claimed({}).__enter__()
+    with RunFolder(tmp_path).claimed(), pytest.raises(zoo.ZooError, match=f"in use by process {os.getpid()}"):
+        RunFolder(tmp_path).claimed().__enter__()
     assert not (tmp_path / ".lease").exists()

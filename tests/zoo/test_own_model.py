@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from helpers import assert_same_gradients, gradients, noise, perturb, weights_of
@@ -128,42 +127,6 @@ def test_flaxs_idioms_train_save_and_reload(tmp_path):
     with pytest.raises(zoo.ZooError, match="Pass activation again"):
         zoo.load(tmp_path)
     np.testing.assert_allclose(zoo.load(tmp_path, activation=jnp.sin)(BATCH["x"]), model(BATCH["x"]), atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("wrap", "message"),
-    [
-        (lambda s: {"train": {"model": s}, "ema": s}, "more than once"),
-        (lambda s: {"opt_state": {"trace": s}}, "absent"),
-    ],
-)
-def test_a_plain_checkpoint_never_yields_a_lookalike_of_the_weights(tmp_path, wrap, message):
-    with ocp.StandardCheckpointer() as orbax:
-        orbax.save(tmp_path / "theirs", wrap(nnx.state(nnx.Linear(8, 8, rngs=nnx.Rngs(0)))))
-    with pytest.raises(zoo.ZooError, match=message):
-        zoo.shard(lambda: nnx.Linear(8, 8, rngs=nnx.Rngs(0)), checkpoint=tmp_path / "theirs")
-
-
-@pytest.mark.parametrize("form", ["state", "pure", "manager", "collections"])
-def test_it_starts_from_a_plain_orbax_checkpoint(tmp_path, form):
-    theirs = Net(nnx.Rngs(5))
-    theirs(BATCH["x"])  # moves the batch statistics
-    theirs.eval()
-    state = nnx.state(theirs) if form == "state" else nnx.to_pure_dict(nnx.state(theirs, nnx.Not(nnx.RngState)))
-    if form == "collections":
-        state = dict(zip(("params", "batch_stats"), nnx.state(theirs, nnx.Param, nnx.Not(nnx.RngState)), strict=True))
-    if form == "manager":
-        with ocp.CheckpointManager(tmp_path / "theirs") as manager:
-            moments = jax.tree.map(jnp.zeros_like, state)
-            manager.save(7, args=ocp.args.StandardSave({"model": state, "optimizer": {"mu": moments}}))
-    else:
-        with ocp.StandardCheckpointer() as orbax:
-            orbax.save(tmp_path / "theirs", state)
-    ours = zoo.shard(Net, "fsdp", checkpoint=tmp_path / "theirs")
-    np.testing.assert_allclose(ours(BATCH["x"]), theirs(BATCH["x"]), atol=1e-5)
-    assert ours.layers[0].kernel[...].addressable_shards[0].data.shape == (12, 4)
-    with pytest.raises(zoo.ZooError, match=r"layers/0/bias: \(32,\) in the checkpoint, \(16,\) here"):
-        zoo.shard(lambda: Net(nnx.Rngs(0), 16), checkpoint=tmp_path / "theirs")
 
 
 @pytest.mark.parametrize(

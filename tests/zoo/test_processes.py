@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,16 @@ assert jax.sharding.get_abstract_mesh().empty
 print(jax.device_count())
 """
     assert run(sys.executable, "-c", script, cwd=tmp_path).split()[-1] == "3"
+
+
+def test_a_flax_that_does_not_fit_jax_is_named_with_a_pair_that_does(tmp_path):
+    (tmp_path / "flax.py").write_text("from jax import _no_longer_there")
+    for arguments in (["-m", "zoo", "train"], ["-c", "import zoo; zoo.load"]):
+        result = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode != 0
+        assert f"jax {version('jax')} (jaxlib {version('jaxlib')}) and flax {version('flax')} do not" in result.stderr
+        for pin in re.search(r"pip install (.*)", result.stderr)[1].split():
+            assert f"\n{pin} " in (ROOT / "constraints.txt").read_text()
 
 
 def test_the_default_command_trains_without_data_and_fills_the_compilation_cache(tmp_path):

@@ -13,7 +13,6 @@ from jobs import contents, metrics
 
 import zoo
 from zoo.cli import main
-from zoo.options import TrainOptions
 from zoo.training.setup import prepare
 
 SMALL = ["--set", "layers=1", "width=32", "--set", "seq_len=16", "dropout=0.1", "--batch-size", "8"]
@@ -178,7 +177,15 @@ def test_flags_win_over_the_config_file(tmp_path, monkeypatch):
 
 
 def test_wsd_rises_stays_and_falls_to_zero(corpus, tmp_path):
-    options = TrainOptions(data=corpus, out=tmp_path, steps=100, warmup=9, lr=1.0, schedule="wsd", cooldown=0.4)
+    options = {
+        "data": corpus,
+        "out": tmp_path,
+        "steps": 100,
+        "warmup": 9,
+        "lr": 1.0,
+        "schedule": "wsd",
+        "cooldown": 0.4,
+    }
     rate = prepare("gpt-nano", options, {}).schedule()
     assert [float(rate(step)) for step in (0, 4, 9, 60, 80, 100)] == pytest.approx([0.1, 0.5, 1, 1, 0.5, 0])
 

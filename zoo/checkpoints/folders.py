@@ -10,6 +10,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from zoo.checkpoints.retries import patiently
 from zoo.cluster.lockstep import on_first, together
 from zoo.errors import ZooError
 from zoo.files import PathLike
@@ -42,8 +43,23 @@ def refresh(path: epath.Path) -> None:
 
 def saved_steps(run: PathLike) -> list[int]:
     """The steps of a run's finished checkpoints."""
-    found = [path for path in _entries(run) if path.name.isdecimal()]
-    return sorted(int(path.name) for path in found if ocp.utils.is_checkpoint_finalized(path))
+    return sorted(int(path.name) for path in _entries(run) if _is_step(path.name) and is_finished(path))
+
+
+def is_finished(checkpoint: epath.Path) -> bool:
+    """On a disk, Orbax gives it its name last. Orbax's own test would take a failed read for an unfinished save."""
+    if is_remote(checkpoint):
+        return COMMITTED in (path.name for path in listing(checkpoint))
+    return ocp.utils.TMP_DIR_SUFFIX not in checkpoint.name
+
+
+def what_is_saved(run: PathLike) -> str:
+    """For an error's message."""
+    try:
+        steps = saved_steps(run)
+    except ZooError:
+        return f"The checkpoints in {run} cannot be listed."
+    return f"The last checkpoint in {run} is step {steps[-1]}." if steps else f"There is no checkpoint in {run}."
 
 
 def step_path(run: PathLike, step: int) -> epath.Path:
@@ -62,8 +78,8 @@ def delete(checkpoint: epath.Path) -> None:
 def delete_leftovers(run: PathLike) -> None:
     """What killed saves and deletions left. No save may be under way."""
     for path in _entries(run):
-        unfinished = path.name.removesuffix(ocp.utils.TMP_DIR_SUFFIX).isdecimal() and path.is_dir()
-        if path.name.startswith(DELETING) or (unfinished and not ocp.utils.is_checkpoint_finalized(path)):
+        unfinished = _is_step(path.name.removesuffix(ocp.utils.TMP_DIR_SUFFIX)) and not is_finished(path)
+        if path.name.startswith(DELETING) or unfinished:
             path.rmtree()
 
 
@@ -79,6 +95,13 @@ def set_aside(checkpoint: epath.Path) -> None:
     names = (f"damaged-{checkpoint.name}" + (f".{copy}" if copy else "") for copy in itertools.count())
     if checkpoint.exists():
         checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
+
+
+def check_name(folder: epath.Path) -> None:
+    try:
+        os.fspath(folder).encode()
+    except UnicodeEncodeError:
+        raise ZooError(f"Orbax cannot write to {os.fspath(folder)!a}, whose name is not UTF-8. Use another.") from None
 
 
 def check_writable(folder: epath.Path, shared: bool = True) -> None:
@@ -97,7 +120,7 @@ def check_writable(folder: epath.Path, shared: bool = True) -> None:
     try:
         with together(shared):
             deadline = time.monotonic() + VISIBLE_WITHIN_S
-            while probe.name not in (path.name for path in _listing(folder)):
+            while probe.name not in (path.name for path in listing(folder)):
                 if time.monotonic() > deadline:
                     raise ZooError(f"{folder} is not the folder that process 0 sees. Use a shared disk, or gs://.")
                 time.sleep(0.2)
@@ -107,10 +130,35 @@ def check_writable(folder: epath.Path, shared: bool = True) -> None:
                 probe.unlink()
 
 
+def listing(folder: epath.Path) -> list[epath.Path]:
+    """Empty if there is no such folder. One that cannot be read is an error."""
+
+    def read() -> list[epath.Path]:
+        refresh(folder)
+        try:
+            return list(folder.iterdir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    return patiently(read, folder)
+
+
+def read_file(file: epath.Path) -> bytes | None:
+    """None if there is no such file. One that cannot be read is an error."""
+
+    def read() -> bytes | None:
+        refresh(file)
+        try:
+            return file.read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    return patiently(read, file)
+
+
 def _entries(run: PathLike) -> list[epath.Path]:
-    return _listing(absolute(run) / STEPS)
+    return listing(absolute(run) / STEPS)
 
 
-def _listing(folder: epath.Path) -> list[epath.Path]:
-    refresh(folder)
-    return list(folder.iterdir()) if folder.is_dir() else []
+def _is_step(name: str) -> bool:
+    return name.isdecimal() and name == str(int(name))

@@ -1,44 +1,62 @@
-"""Weights from an Orbax checkpoint that was written without the zoo."""
+"""Weights from an Orbax checkpoint that was written without the zoo.
+
+A checkpoint's items and the keys of their trees form one set of names, like "state/params/up/kernel". The model's
+weights are found in it under some prefix. A path that goes on past the last real folder picks among those prefixes.
+"""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 from etils import epath
-from flax import nnx, traverse_util
+from flax import nnx
 
-from zoo.checkpoints.folders import absolute
-from zoo.checkpoints.reader import RANDOM, WEIGHTS, check_shapes, read_tree, reading
+from zoo.checkpoints.folders import STEPS, absolute, is_finished, listing
+from zoo.checkpoints.reader import RANDOM, WEIGHTS, check_shapes, key_path, read_tree, with_orbax
 from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.models.provenance import Provenance
 from zoo.sharding.variables import values
 
-TREE = "_METADATA"  # the file that marks a tree of arrays
+TREE, CHECKPOINT = "_METADATA", "_CHECKPOINT_METADATA"  # the files that mark a tree of arrays, and a whole checkpoint
+LONE_ITEM = "default"  # what a CheckpointManager calls the item of a checkpoint that has only one
+STEP = re.compile(r"(.*_)?(\d+)")
 OPTIMIZER = re.compile(r"(^|/)(opt|opt_state|optim\w*|mu|nu|trace)/")  # holds trees shaped like the weights
-COLLECTIONS = {"params", "batch_stats"}
+COUNTERS = ("step", "epoch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    tree: epath.Path
+    path: str
+    shape: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class PlainCheckpoint:
-    """A model's state, with or without NNX's `value` level, and alone or beside other things such as an optimizer."""
+    """`trees` are its items by the prefix of their names, and `part` is the prefix that the user asked for."""
 
     path: epath.Path
+    trees: Mapping[str, epath.Path]
+    part: str = ""
 
     @classmethod
     def find(cls, source: PathLike) -> "PlainCheckpoint | None":
-        """The tree at `source`, or in the latest step of a `CheckpointManager`'s folder."""
-        path = absolute(source)
-        if not path.is_dir():
+        """The checkpoint at `source`, or the latest in a `CheckpointManager`'s folder."""
+        path, part = absolute(source), ""
+        while not path.is_dir() and path != path.parent:
+            path, part = path.parent, f"{path.name}/{part}"
+        path = _latest(path)
+        if (path / TREE).exists():
+            return cls(path, {"": path}, part)
+        if not (path / CHECKPOINT).exists() and not STEP.fullmatch(path.name):
             return None
-        if steps := [int(step.name) for step in path.iterdir() if step.name.isdecimal()]:
-            path /= str(max(steps))
-        items = [path] if (path / TREE).exists() else [item for item in path.iterdir() if (item / TREE).exists()]
-        if len(items) > 1:
-            raise ZooError(f"{path} holds several items: {', '.join(sorted(i.name for i in items))}. Give the model's.")
-        return cls(items[0]) if items else None
+        items = [item for item in listing(path) if (item / TREE).exists()]
+        trees = {"" if item.name == LONE_ITEM else f"{item.name}/": item for item in items}
+        return cls(path, trees, part) if trees else None
 
     def tokenizer(self) -> None:
         return None
@@ -49,29 +67,117 @@ class PlainCheckpoint:
     def provenance(self) -> Provenance:
         return Provenance()
 
+    def taken(self, model: nnx.Module) -> str:
+        """A path that names just the weights that this model gets."""
+        return str(self.path / self._prefix(model)).removesuffix("/")
+
     def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
-        self._match(model)
+        self._match(model, fresh)
 
     def read_weights(self, model: nnx.Module, like: Mapping[str, Any]) -> dict[str, jax.Array]:
-        keys = self._match(model)
-        arrays = read_tree(self.path, {keys[path]: x for path, x in like.items()})
-        return {path: arrays["/".join(keys[path])] for path in like}
+        leaves = self._match(model, values(model, WEIGHTS).keys() - like.keys())
+        arrays: dict[str, jax.Array] = {}
+        for tree, structure in self._structures.items():
+            if theirs := {path: leaves[path].path for path in like if leaves[path].tree == tree}:
+                found = read_tree(tree, {name: like[path] for path, name in theirs.items()}, structure)
+                arrays |= {path: found[name] for path, name in theirs.items()}
+        return arrays
 
-    def _match(self, model: nnx.Module) -> dict[str, tuple[str, ...]]:
-        """Where each of the model's weights is in the checkpoint. Anything missing or left over is refused."""
-        with reading(self.path) as orbax:
-            leaves = traverse_util.flatten_dict(orbax.metadata(self.path).item_metadata.tree)
-        wanted, random = values(model, WEIGHTS), values(model, RANDOM)
-        levels = COLLECTIONS - {key for path in wanted for key in path.split("/")}
-        saved = {
-            "/".join(str(key) for key in keys if key not in levels).removesuffix("/value"): keys for keys in leaves
+    @functools.cached_property
+    def _structures(self) -> dict[epath.Path, Any]:
+        return {tree: _structure_of(tree) for tree in self.trees.values()}
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, Leaf]:
+        """By name, without the `value` level of NNX's variables."""
+        return {
+            prefix + key_path(keys).removesuffix("/value"): Leaf(tree, key_path(keys), tuple(getattr(x, "shape", ())))
+            for prefix, tree in self.trees.items()
+            for keys, x in jax.tree.leaves_with_path(self._structures[tree])
         }
-        prefixes = {name.removesuffix(path) for name in saved for path in wanted if f"/{name}".endswith(f"/{path}")}
-        scores = {p: sum(p + path in saved for path in wanted) for p in prefixes if not OPTIMIZER.search(p)}
-        best = sorted(prefix for prefix, score in scores.items() if score == max(scores.values())) or [""]
-        if len(best) > 1 or len(saved) < len(leaves):
-            raise ZooError(f"{self.path} holds this model more than once, under {best}. Save the one you want alone.")
-        found = {name.removeprefix(best[0]): keys for name, keys in saved.items() if name.startswith(best[0])}
-        shapes = {path: getattr(leaves[keys], "shape", ()) for path, keys in found.items() if path not in random}
-        check_shapes(self.path, "weights", shapes, {path: x.shape for path, x in wanted.items()})
+
+    def _match(self, model: nnx.Module, fresh: Collection[str]) -> dict[str, Leaf]:
+        """Where each of the model's weights is. Anything missing or left over is refused, unless it is `fresh`."""
+        wanted, prefix = values(model, WEIGHTS), self._prefix(model)
+        found = self._under(prefix)
+        for sibling in self._siblings(prefix, wanted.keys() - found.keys()):
+            found = {**self._under(sibling), **found}
+        tops = {path.partition("/")[0] for path in wanted}
+        ignored = {*values(model, RANDOM), *fresh}
+        shapes = {
+            path: leaf.shape
+            for path, leaf in found.items()
+            if path not in ignored and (path.partition("/")[0] in tops or not _is_training_state(path))
+        }
+        expected = {path: x.shape for path, x in wanted.items() if path not in fresh}
+        check_shapes(self.taken(model), "weights", shapes, expected)
         return found
+
+    def _prefix(self, model: nnx.Module) -> str:
+        """The one under which the most parameters are found, outside any optimizer."""
+        if not self._under(self.part):
+            parts = sorted({name.partition("/")[0] for name in self._leaves})
+            raise ZooError(f"{self.path / self.part} does not exist. {self.path} holds: {', '.join(parts):.500}.")
+        params = values(model, nnx.Param)
+
+        def score(prefix: str) -> tuple[int, int]:
+            shapes = {path: leaf.shape for path, leaf in self._under(prefix).items() if path in params}
+            return len(shapes), sum(shape == params[path].shape for path, shape in shapes.items())
+
+        scores = {
+            prefix: score(prefix)
+            for prefix in self._holding(params)
+            if prefix.startswith(self.part) and not OPTIMIZER.search(prefix.removeprefix(self.part))
+        }
+        best = sorted(prefix for prefix in scores if scores[prefix] == max(scores.values()))
+        if len(best) > 1 and self.part not in best:
+            choices = "".join(f"\n  {self.path / prefix}" for prefix in best)
+            raise ZooError(
+                f"{self.path} holds this model more than once. Give one of these as the checkpoint:{choices}"
+            )
+        return best[0] if best else self.part
+
+    def _siblings(self, prefix: str, missing: Collection[str]) -> list[str]:
+        """Flax's `TrainState`s keep statistics and other variables in collections beside `params`."""
+        statistics = _parent(prefix) + prefix.removeprefix(_parent(prefix)).replace("params", "batch_stats")
+        if statistics != prefix and (own := self._under(statistics)):
+            return [statistics, *self._siblings(statistics, set(missing) - own.keys())]
+        holders = [other for other in self._holding(missing) if _parent(other) == _parent(prefix)]
+        holders = [other for other in holders if other != prefix and not OPTIMIZER.search(other)]
+        for path in missing:
+            if len(twice := sorted(other for other in holders if other + path in self._leaves)) > 1:
+                raise ZooError(f"{self.path} holds {path} more than once, under {twice}. Save the model alone.")
+        return holders
+
+    def _holding(self, paths: Collection[str]) -> set[str]:
+        """The prefixes under which any of `paths` is found."""
+        return {name.removesuffix(path) for name in self._leaves for path in paths if f"/{name}".endswith(f"/{path}")}
+
+    def _under(self, prefix: str) -> dict[str, Leaf]:
+        return {name.removeprefix(prefix): leaf for name, leaf in self._leaves.items() if name.startswith(prefix)}
+
+
+def _latest(folder: epath.Path) -> epath.Path:
+    """Of a manager's steps, named like 100, 000100 or ckpt_100. Any other folder stands for itself."""
+    entries = {entry.name: entry for entry in listing(folder)}
+    if TREE in entries or CHECKPOINT in entries:
+        return folder
+    steps = [match for match in map(STEP.fullmatch, entries) if match and entries[match[0]].is_dir()]
+    steps = [match for match in steps if is_finished(entries[match[0]])]
+    if not steps:
+        return _latest(entries[STEPS]) if STEPS in entries else folder
+    if len(series := {match[1] or "" for match in steps}) > 1 and (entries[steps[0][0]] / CHECKPOINT).exists():
+        raise ZooError(f"{folder} has steps with several prefixes, {sorted(series)}. Give one step's folder.")
+    return entries[max(steps, key=lambda match: int(match[2]))[0]]
+
+
+def _structure_of(tree: epath.Path) -> Any:
+    return with_orbax(tree, lambda orbax: orbax.metadata(tree).item_metadata.tree)
+
+
+def _parent(prefix: str) -> str:
+    return re.sub(r"[^/]+/$", "", prefix)
+
+
+def _is_training_state(name: str) -> bool:
+    return name in COUNTERS or OPTIMIZER.match(name) is not None

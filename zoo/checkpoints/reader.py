@@ -1,11 +1,10 @@
 """Reading a checkpoint, and refusing one that is damaged or does not fit."""
 
-import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ from flax import nnx, traverse_util
 
 from zoo.checkpoints.base import locate, open_base
 from zoo.checkpoints.checksums import checksums, digest
-from zoo.checkpoints.folders import STEPS, absolute, saved_steps, step_path
+from zoo.checkpoints.folders import STEPS, absolute, is_finished, listing, read_file, saved_steps, step_path
+from zoo.checkpoints.retries import brief, patiently
 from zoo.cluster.lockstep import spans_hosts, together
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import DamagedError, ZooError
@@ -24,6 +24,7 @@ from zoo.models.provenance import Provenance
 from zoo.sharding.variables import is_key, layout_of, values
 
 FORMAT = 1
+T = TypeVar("T")
 
 Arrays = Mapping[str, Any]  # by path
 Shapes = Mapping[str, Sequence[int]]
@@ -64,7 +65,7 @@ class Checkpoint:
         if not (path / "meta").is_dir():
             state = "holds no finished checkpoint" if path.exists() else "does not exist"
             raise ZooError(f"{os.fspath(source)} {state}. Give a run folder, or one of the folders in its {STEPS}/.")
-        if not ocp.utils.is_checkpoint_finalized(path):
+        if not is_finished(path):
             raise ZooError(f"{path} is a save that was never finished. Give the run folder to get the last whole one.")
         return cls.at(path)
 
@@ -84,7 +85,8 @@ class Checkpoint:
     @staticmethod
     def is_at(source: PathLike) -> bool:
         path = absolute(source)
-        return (path / "meta").is_dir() or any((step_path(path, step) / "meta").is_dir() for step in saved_steps(path))
+        places = [path, *(step_path(path, step) for step in saved_steps(path))]
+        return any({"meta", "weights"} <= {item.name for item in listing(place)} for place in places)
 
     def classes(self) -> tuple[str, ...] | None:
         return tuple(self.meta.get("classes") or ()) or None
@@ -145,7 +147,7 @@ class Checkpoint:
         if not like:
             return {}
         expected, stored = self.meta["checksums"][group], self._as_stored(group, like)
-        arrays = read_tree(self.path / group, {tuple(path.split("/")): x for path, x in stored.items()})
+        arrays = read_tree(self.path / group, stored)
         found, _ = checksums(arrays)
         with together(spans_hosts(arrays)):
             if wrong := [path for path in like if found[path] != expected[path]]:
@@ -159,29 +161,56 @@ class Checkpoint:
         }
 
 
-def read_tree(path: epath.Path, like: Mapping[tuple[str, ...], Any]) -> dict[str, jax.Array]:
-    """Some leaves of an Orbax tree, by path. Each device reads only its shards."""
-    leaves = {keys: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for keys, x in like.items()}
-    tree = traverse_util.unflatten_dict(leaves)
-    how = ocp.args.PyTreeRestore(tree, ocp.checkpoint_utils.construct_restore_args(tree), partial_restore=True)
+def read_tree(path: epath.Path, like: Arrays, structure: Any = None) -> dict[str, jax.Array]:
+    """Some leaves of an Orbax tree, by path. Each device reads only its shards.
+
+    A tree that is not all dicts needs its `structure`, as Orbax's metadata gives it.
+    """
+    leaves = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in like.items()}
+    if structure is None:
+        tree = traverse_util.unflatten_dict(leaves, sep="/")
+    else:
+        tree = jax.tree.map_with_path(lambda keys, _: leaves.get(key_path(keys), ocp.PLACEHOLDER), structure)
+    restore_args = ocp.checkpoint_utils.construct_restore_args(tree)
+    how = ocp.args.PyTreeRestore(tree, restore_args, partial_restore=structure is None)
+
+    def restore(orbax: ocp.Checkpointer) -> dict[str, jax.Array]:
+        arrays = {key_path(keys): x for keys, x in jax.tree.leaves_with_path(orbax.restore(path, args=how))}
+        for name in like:
+            if not isinstance(arrays.get(name), jax.Array):
+                raise KeyError(f"it lacks {name}")
+        return {name: arrays[name] for name in like}
+
     with together(spans_hosts(leaves)):
-        with reading(path) as orbax:
-            arrays = traverse_util.flatten_dict(orbax.restore(path, args=how), sep="/")
-        if missing := [name for name, x in arrays.items() if not isinstance(x, jax.Array)]:
-            raise DamagedError(f"{path} lacks {missing[0]}; it may be damaged.")
-    return arrays
+        return with_orbax(path, restore)
 
 
-@contextlib.contextmanager
-def reading(path: epath.Path) -> Iterator[ocp.Checkpointer]:
-    """A reader that waits for no other process, because one of them may meet damage that the rest do not."""
-    try:
+def key_path(keys: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def with_orbax(path: epath.Path, read: Callable[[ocp.Checkpointer], T]) -> T:
+    """Its reader waits for no other process, because one of them may meet damage that the rest do not."""
+
+    def attempt() -> T:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=on_this_host()) as orbax:
-            yield orbax
-    except (jax.errors.JaxRuntimeError, MemoryError):
+            return read(orbax)
+
+    try:
+        return patiently(attempt, path)
+    except (ZooError, jax.errors.JaxRuntimeError, MemoryError):
         raise
-    except Exception as error:  # Orbax raises a bare Exception for a file that it cannot read
-        raise DamagedError(f"Could not read {path}; it may be damaged. Orbax says: {error!s:.300}") from error
+    except Exception as error:
+        _check_still_there(path)
+        raise DamagedError(f"Could not read {path}; it may be damaged. Orbax says: {brief(error):.300}") from error
+
+
+def _check_still_there(item: epath.Path) -> None:
+    if not listing(item.parent):
+        raise ZooError(
+            f"{item.parent} was deleted or moved while it was being read. A live run prunes its older checkpoints: "
+            "try again for its latest, or copy the checkpoint first."
+        )
 
 
 def check_shapes(where: object, group: str, saved: Shapes, shapes: Shapes) -> None:
@@ -201,7 +230,11 @@ def check_shapes(where: object, group: str, saved: Shapes, shapes: Shapes) -> No
 
 
 def _read_json(item: epath.Path) -> dict[str, Any]:
+    content = read_file(item / "metadata")
+    if content is None:
+        _check_still_there(item)
+        raise DamagedError(f"Could not read {item}; the checkpoint may be damaged: its file is missing.")
     try:
-        return dict(json.loads((item / "metadata").read_text()))
-    except (OSError, ValueError, TypeError) as error:
+        return dict(json.loads(content))
+    except (ValueError, TypeError) as error:
         raise DamagedError(f"Could not read {item}; the checkpoint may be damaged: {error}") from None

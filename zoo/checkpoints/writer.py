@@ -17,8 +17,9 @@ from flax import nnx, traverse_util
 
 from zoo.checkpoints.base import Base
 from zoo.checkpoints.checksums import checksums, digest
-from zoo.checkpoints.folders import check_writable
+from zoo.checkpoints.folders import STEPS, check_name, check_writable, what_is_saved
 from zoo.checkpoints.reader import FORMAT, WEIGHTS, Arrays, on_this_host, weight_shapes
+from zoo.checkpoints.retries import brief
 from zoo.cluster.lockstep import exchange, raise_together, spans_hosts
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
@@ -62,6 +63,7 @@ class Writer:
             functools.partial(self._base.holds, model, checkpoint=path),
             facts,
         )
+        check_name(path)
         check_writable(path.parent, self._shared)
         hosts = ocp.options.MultiprocessingOptions() if self._shared else on_this_host()
         orbax = ocp.AsyncCheckpointer(_handler(groups, items, hosts), TIMEOUT_S, multiprocessing_options=hosts)
@@ -70,7 +72,8 @@ class Writer:
         def failure(error: Exception) -> ZooError:
             if leads:
                 _discard(path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX))
-            return ZooError(f"Could not write the checkpoint {path}: {_cause(error)}\nEarlier checkpoints are intact.")
+            earlier = f"\n{what_is_saved(path.parent.parent)}" if path.parent.name == STEPS else ""
+            return ZooError(f"Could not write the checkpoint {path}: {brief(error)}{earlier}")
 
         def finish(saving: concurrent.futures.Future[None]) -> None:
             try:
@@ -120,7 +123,7 @@ def _items(
 ) -> dict[str, Any]:
     sums = {name: checksums(arrays) for name, arrays in groups.items()}
     if broken := sorted(set(sums["weights"][1]) & set(values(model, nnx.Param))):
-        raise ZooError(f"{broken[0]} holds NaN or infinity, so this checkpoint was not saved. Earlier ones are intact.")
+        raise ZooError(f"{broken[0]} holds NaN or infinity, so this checkpoint was not saved.")
     shapes = {name: {path: x.shape for path, x in arrays.items()} for name, arrays in groups.items()}
     meta = {
         "format": FORMAT,
@@ -154,11 +157,6 @@ def _handler(groups: Mapping[str, Arrays], items: Mapping[str, Any], hosts: Any)
     return ocp.CompositeCheckpointHandler(
         handler_registry=registry, composite_options=ocp.CompositeOptions(multiprocessing_options=hosts)
     )
-
-
-def _cause(error: Exception) -> str:
-    """TensorStore appends its whole specification, in brackets."""
-    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0][:600]
 
 
 def _discard(partial: epath.Path) -> None:

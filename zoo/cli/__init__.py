@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from zoo.cli import commands, hosts, parsing
 from zoo.cli.flags import Bench, HostFlags, Train
 from zoo.cluster.local import run_as_hosts
+from zoo.cluster.output import printable
+from zoo.cluster.versions import mismatch_explained
 from zoo.cpu import cpu_only, tune_cpu
 from zoo.errors import ZooError
 from zoo.planning.chips import GPU_SHARE
@@ -17,9 +19,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path that the terminal cannot show must not end a run
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments))
+        with mismatch_explained():
+            return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (ZooError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         status = 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -12,6 +12,7 @@ from zoo.cli.flags import Bench, Eval, Export, Generate, List, Plan, Predict, Pr
 from zoo.cli.hosts import prints
 from zoo.cli.parsing import overrides
 from zoo.cli.tables import Rows, bench_table, plan_table, table, verify_table
+from zoo.cluster.output import forgiving_output, printable
 from zoo.models.registry import MODELS
 from zoo.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
 from zoo.sharding.presets import AUTO, PRESETS
@@ -57,15 +58,17 @@ def _predict(command: Predict) -> int:
         print(json.dumps(rows, indent=2))
         return 0
     for row in rows:
-        print(f"{row['image']}:", ", ".join(f"{guess['name']} ({guess['probability']:.1%})" for guess in row["top"]))
+        guesses = ", ".join(f"{guess['name']} ({guess['probability']:.1%})" for guess in row["top"])
+        print(printable(f"{row['image']}: {guesses}"))
     return 0
 
 
 def _train(command: Train) -> int:
-    options = _options(command, TrainOptions)
+    options = {name: value for name, value in _options(command, TrainOptions).items() if name in command.stated}
     last = zoo.train(command.source, set=overrides(command.set), quiet=command.json, **options)
     if command.json:
-        print(json.dumps(last))
+        with forgiving_output():
+            print(json.dumps(last))
     return 0
 
 
@@ -91,7 +94,7 @@ def _report(result: dict[str, Any], as_json: bool) -> int:
         return 0
     for name, value in result.items():
         if not isinstance(value, list):
-            print(f"{name:<11}", format(value, {float: ".4f", int: ","}.get(type(value), "")))
+            print(f"{name:<11}", printable(format(value, {float: ".4f", int: ","}.get(type(value), ""))))
     return 0
 
 
@@ -103,8 +106,10 @@ def _generate(command: Generate) -> int:
     options, streams = {name: getattr(command, name) for name in names}, len(prompts) == 1 and not command.json
     unprinted = [""] if command.chat else prompts[:1]
 
+    shown = printable if sys.stdout.isatty() else str  # a file gets exactly what the model wrote
+
     def show(_: int, piece: str) -> None:
-        print(unprinted.pop() if unprinted else "", piece, sep="", end="", flush=True)
+        print(shown((unprinted.pop() if unprinted else "") + piece), end="", flush=True)
 
     with compilation_cache():
         model = _trained(command.source, command.preset, command.pretrained, dtype=command.dtype)
@@ -116,7 +121,8 @@ def _generate(command: Generate) -> int:
     elif streams:
         show(0, "\n")
     else:
-        print(*(p + "\n" * command.chat + text for p, text in zip(prompts, results, strict=True)), sep="\n---\n")
+        gap = "\n" if command.chat else ""
+        print(*(shown(p + gap + text) for p, text in zip(prompts, results, strict=True)), sep="\n---\n")
     return 0
 
 
@@ -132,7 +138,10 @@ def _export(command: Export) -> int:
         tokenizer=command.tokenizer,
     )
     files = on_first(lambda: sorted(file.name for file in folder.iterdir()))
-    print(json.dumps({"out": command.out, "files": files}) if command.json else f"{command.out}: {', '.join(files)}")
+    if command.json:
+        print(json.dumps({"out": command.out, "files": files}))
+    else:
+        print(printable(f"{command.out}: {', '.join(files)}"))
     return 0
 
 
@@ -154,7 +163,7 @@ def _plan(command: Plan) -> int:
     if command.json:
         print(json.dumps(rows, indent=2))
     else:
-        plan_table(command.source, rows)
+        plan_table(printable(command.source), rows)
     return 0
 
 
@@ -174,10 +183,10 @@ def _by_preset(command: Any, action: Any, options: Any, show: Callable[[str, Row
     if command.json:
         print(json.dumps(rows, indent=2))
     elif ran:
-        show(command.source, ran)
+        show(printable(command.source), ran)
         for row in rows:
             if row["reason"]:
-                print(f"{row['preset']} cannot run: {row['reason']}")
+                print(printable(f"{row['preset']} cannot run: {row['reason']}"))
     if not ran:
         raise zoo.ZooError("No preset could run." + "".join(f"\n{row['preset']}: {row['reason']}" for row in rows))
     return rows

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Any
 
-from tyro.conf import Positional, UseAppendAction, arg
+from tyro.conf import Positional, Suppress, UseAppendAction, arg
 
 from zoo.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
 
@@ -43,6 +43,8 @@ class ModelFlags(HostFlags):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Train(TrainOptions, ModelFlags):
     """Train a model, resume its run, or fine-tune from another run."""
+
+    stated: Suppress[frozenset[str]] = frozenset()  # a resumed run keeps its own values for the other options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tyro
 
-from zoo.cli.flags import COMMANDS
+from zoo.cli.flags import COMMANDS, Train
 from zoo.errors import ZooError, unknown
 from zoo.files import read_toml
 
@@ -23,13 +23,22 @@ def parse(arguments: list[str]) -> Any:
         COMMANDS, args=arguments or ["--help"], prog="zoo", description=about, config=STYLE
     )
     if getattr(command, "config", None) is None:
-        return command
+        return _with_stated(command, arguments)
     path, kind = Path(command.config), type(command)
     table = _read_file(path)
     flags = _flags(path, table, kind)
     defaults = tyro.cli(kind, args=[str(table.get("source", kind.source)), *flags], prog=str(path), config=STYLE)
     command = tyro.cli(kind, args=arguments[1:], default=defaults, config=STYLE)
-    return dataclasses.replace(command, set=[table.get("set", {}), *command.set])
+    command = dataclasses.replace(command, set=[table.get("set", {}), *command.set])
+    return _with_stated(command, [*arguments, *(f"--{key}" for key in table)])
+
+
+def _with_stated(command: Any, arguments: list[str]) -> Any:
+    if not isinstance(command, Train):
+        return command
+    flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
+    names = [flag[2:].replace("-", "_").removeprefix("no_") for flag in flags]
+    return dataclasses.replace(command, stated=frozenset(names))
 
 
 def _gathered(arguments: list[str]) -> list[str]:
@@ -80,7 +89,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _flags(path: Path, table: dict[str, Any], command: Any) -> list[str]:
     """The file's options as flags, so that both are checked alike."""
-    known = [field.name for field in dataclasses.fields(command) if field.name != "config"]
+    known = [field.name for field in dataclasses.fields(command) if field.name not in ("config", "stated")]
     flags = []
     for key, value in table.items():
         if key not in known:

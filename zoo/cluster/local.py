@@ -12,6 +12,8 @@ import time
 from collections.abc import Sequence
 from typing import IO
 
+from zoo.cluster.signals import stop_signals
+
 LIFELINE = "ZOO_SIMULATED_HOST"  # set for a process whose standard input is a pipe from its launcher
 GRACE_S = 15
 
@@ -41,7 +43,7 @@ def run_as_hosts(arguments: Sequence[str], hosts: int, devices: int) -> int:
             )
             children.append(stack.enter_context(child))
             stack.callback(child.kill)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             stack.callback(signal.signal, number, signal.signal(number, pass_on))
         statuses = _wait(children)
         for index, (log, status) in enumerate(zip(logs, statuses, strict=True)):

@@ -1,9 +1,15 @@
-"""Putting off SIGTERM and Ctrl-C until every process can stop at the same place."""
+"""Putting off SIGTERM, SIGHUP and Ctrl-C until every process can stop at the same place."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a run to stop. A hang-up does not if it is being ignored, as under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
 
 
 @contextlib.contextmanager
@@ -22,6 +28,6 @@ def deferred_signals(say: Callable[[str], None]) -> Iterator[Callable[[], int]]:
 
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stop_signals():
                 stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
         yield lambda: received

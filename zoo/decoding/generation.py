@@ -10,6 +10,7 @@ import numpy as np
 from zoo.cluster.lockstep import exchange
 from zoo.data.batch import check_length, check_tokens
 from zoo.data.chat import render, stop_tokens
+from zoo.data.formats.streams import bad_text
 from zoo.data.tokenizer import Tokenizer
 from zoo.decoding.loop import Decoding
 from zoo.decoding.sampling import Sampler
@@ -103,6 +104,8 @@ def _fill(decoding: Decoding, outputs: list[_Output], context: int, most: int, s
 
 
 def _ids(model: Decoder, prompt: Any, tokenizer: Any, chat: bool) -> list[int]:
+    if isinstance(prompt, str) and bad_text(prompt):
+        raise ZooError(f"The prompt {prompt!a:.80} is not UTF-8 text. Convert it, such as with iconv.")
     if isinstance(prompt, str) and chat:
         prompt = tokenizer.encode(render(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True))
     elif isinstance(prompt, str):

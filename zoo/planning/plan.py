@@ -3,14 +3,14 @@
 import dataclasses
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from zoo.errors import ZooError
 from zoo.lookup import SourceLike
-from zoo.options import PlanOptions
+from zoo.options import PlanOptions, as_flags
 from zoo.planning.auto import follow
 from zoo.planning.compiler import Job, check_compiler, compile_step
 from zoo.planning.hardware import Hardware
@@ -54,11 +54,12 @@ def plan(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options:
             "The flags have this Preset's sizes and levers, but not its rules or its own ICI and DCN shapes.",
         ]
     shared = {name: _plain(name, value) for name, value in (asked.given() | shape).items() if value}
+    flags = as_flags({name: value for name, value in shared.items() if name != "microbatches"})  # each row has its own
     for row in rows:
         row.update(
             shape, dtype=layout.dtype.name, notes=[*notes], options=shared | {"microbatches": row["microbatches"]}
         )
-        row["flags"] = shlex.join([*_flags(shared), *choice_flags(row, set)])
+        row["flags"] = shlex.join([*flags, *choice_flags(row, set)])
     if preset is not None:
         rows, first["parameters"] = [first], _parameters(planner, layout)
     if asked.compile:
@@ -78,13 +79,6 @@ def plan(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options:
 
 def _plain(name: str, value: Any) -> Any:
     return type_name(value) if name.endswith("dtype") else os.fspath(value) if name == "checkpoint" else value
-
-
-def _flags(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if name != "microbatches":  # each row has its own
-            yield f"--{name.replace('_', '-')}"
-            yield from value if isinstance(value, tuple) else () if value is True else [str(value)]
 
 
 def _parameters(planner: Planner, layout: Any) -> list[Row]:

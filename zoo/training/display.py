@@ -12,6 +12,8 @@ from rich import progress
 from rich.console import Console
 from rich.filesize import decimal
 
+from zoo.checkpoints.plain import PlainCheckpoint
+from zoo.cluster.output import printable
 from zoo.models.registry import is_zoo_model
 from zoo.options import OPTIMIZERS
 from zoo.sharding.layout import Layout, bytes_per_device
@@ -24,7 +26,7 @@ LINE_EVERY_S = 10  # where the output is a file or a pipe, which cannot show a b
 
 def summary(setup: Setup, trainer: Any) -> list[tuple[str, str]]:
     model, opt_state, options, lora = trainer.model, trainer.opt_state, setup.options, setup.source.lora
-    layout = layout_of(model)
+    layout, saved = layout_of(model), setup.source.checkpoint
     trained = sum(math.prod(layout.params[path].unpadded) for path in trainer._params)
     share = f"{trained:,} parameters ({trained / layout.parameters:.1%})" + (
         f", LoRA of rank {lora.rank}" if lora else ""
@@ -34,6 +36,7 @@ def summary(setup: Setup, trainer: Any) -> list[tuple[str, str]]:
     rate = f"peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"
     lines = [
         ("model", f"{setup.record['source']}, {layout.parameters:,} parameters, {layout.dtype} compute"),
+        *([("weights", f"from {saved.taken(model)}")] if isinstance(saved, PlainCheckpoint) else []),
         *([("trained", share)] if trainer._frozen else []),
         *([("auto", setup.reason)] if setup.reason else []),
         ("mesh", str(layout)),
@@ -48,6 +51,7 @@ def summary(setup: Setup, trainer: Any) -> list[tuple[str, str]]:
         *(("data", note) for note in setup.notes),
         ("optimizer", f"{OPTIMIZERS[options.optimizer]}, {rate}, on a {options.schedule} schedule"),
         ("out", setup.folder.name),
+        *([("kept", setup.kept)] if setup.kept else []),
     ]
     whole = [f"{path} (over {', '.join(p.replicated)})" for path, p in layout.params.items() if p.replicated]
     return lines + ([("replicated", f"no dimension divides in {', '.join(whole)}")] if whole else [])
@@ -63,7 +67,8 @@ class Display:
     """A bar on a terminal, and a line now and then elsewhere."""
 
     def __init__(self, quiet: bool) -> None:
-        self.console = Console(quiet=quiet or jax.process_index() != 0, markup=False, highlight=False, soft_wrap=True)
+        quiet = quiet or jax.process_index() != 0
+        self.console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar = progress.Progress(
             progress.MofNCompleteColumn(),
             progress.BarColumn(bar_width=20),
@@ -76,12 +81,12 @@ class Display:
         self._printed = 0.0
 
     def say(self, label: str, text: str) -> None:
-        self.console.print(f"{label:<11} {text}")
+        self.console.print(f"{label:<11} {printable(text)}")
 
     def warn(self, text: str) -> None:
         """Also when the run is quiet."""
         if jax.process_index() == 0:
-            print(f"warning: {text}", file=sys.stderr, flush=True)
+            print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def progress(self, step: int, steps: int) -> Iterator[None]:

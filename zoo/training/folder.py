@@ -1,4 +1,4 @@
-"""A run folder: its resolved config, its metrics, and the check that a command belongs to it."""
+"""A run folder: its resolved config and its metrics."""
 
 import contextlib
 import json
@@ -7,12 +7,12 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 from etils import epath
 
-from zoo.checkpoints.folders import absolute, is_remote, refresh, saved_steps
+from zoo.checkpoints.folders import absolute, check_name, is_remote, listing, read_file, saved_steps, what_is_saved
 from zoo.errors import ZooError
 from zoo.files import PathLike, write_atomically
 from zoo.training.lock import locked
@@ -31,6 +31,8 @@ class RunFolder:
         self._config, self._metrics = self.path / "config.json", self.path / "metrics.jsonl"
         self._lines: list[str] = []  # in a bucket, all of them
         self._uploaded = 0.0
+        self.moved = False  # whether it went away under the live run, and was made anew
+        check_name(self.path)
         if not is_remote(self.path):
             nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -39,21 +41,13 @@ class RunFolder:
                 )
         self.stored = self._read_config()
 
-    def check_same_run(self, identity: Mapping[str, Any]) -> None:
-        if self.stored and (changes := differences(self.stored["identity"], identity)):
-            raise ZooError(
-                f"{self.name} holds a different run: {changes}.\nRepeat its command to resume it, or choose another "
-                f"--out. To fine-tune it instead, give it as SOURCE: zoo train {self.name} --out NEW ..."
-            )
-
     @contextlib.contextmanager
-    def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self._writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(self.path))
             self.stored = self._read_config()  # another run may have come and gone meanwhile
-            self.check_same_run(identity)
             yield
 
     def begin(self, config: Mapping[str, Any], step: int) -> Row | None:
@@ -75,7 +69,7 @@ class RunFolder:
                     _replace(self._metrics, "".join(self._lines))
                     self._uploaded = time.monotonic()
                 return
-            with open(self._metrics, "a", encoding="utf-8") as file:
+            with self._open_metrics() as file:
                 file.write("".join(map(_line, rows)))
                 if durable:
                     file.flush()
@@ -90,12 +84,25 @@ class RunFolder:
         return next(reversed(self.rows()), None)
 
     def rows(self) -> list[Row]:
-        refresh(self.path)
-        text = self._metrics.read_bytes() if self._metrics.exists() else b""
-        try:  # a kill may have cut the last line
-            return sorted((json.loads(x) for x in text.split(b"\n")[:-1] if x.strip()), key=lambda x: int(x["step"]))
-        except (ValueError, KeyError, TypeError) as error:
-            raise ZooError(f"{self._metrics} is damaged ({error}). Mend it, or move it away to go on.") from None
+        *lines, _ = (read_file(self._metrics) or b"").split(b"\n")  # a kill may have cut the last one
+        rows = []
+        for number, line in enumerate(lines, 1):
+            try:
+                rows += [_parse_row(line)] if line.strip() else []
+            except ValueError as error:
+                raise ZooError(
+                    f"{self._metrics}, line {number} is damaged: {error}. To go on, mend or delete that line."
+                ) from None
+        return sorted(rows, key=lambda row: row["step"])
+
+    def _open_metrics(self) -> TextIO:
+        try:
+            return open(self._metrics, "a", encoding="utf-8")
+        except FileNotFoundError:
+            self.path.mkdir(parents=True, exist_ok=True)
+            _replace(self._config, json.dumps(self.stored, indent=2) + "\n")
+            self.moved = True
+            return open(self._metrics, "a", encoding="utf-8")
 
     def _replace_rows(self, rows: list[Row]) -> None:
         lines = list(map(_line, rows))
@@ -107,28 +114,50 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            raise ZooError(
-                f"Cannot write to the run folder {self.name}: {error}. Its checkpoints are intact."
-            ) from None
+            raise ZooError(f"Cannot write to the run folder {self.name}: {error}. {what_is_saved(self.name)}") from None
 
     def _read_config(self) -> dict[str, Any] | None:
-        """None if the folder holds nothing worth keeping: it is new, or its run failed before the first step."""
-        refresh(self.path)
-        if not self.path.exists() or (self.path.is_dir() and all(p.name[0] == "." for p in self.path.iterdir())):
+        """None if the folder is new, if its run failed before the first step, or if the user has deleted the file."""
+        names = {path.name for path in listing(self.path) if not path.name.startswith(".")}
+        if not names:
             return None
-        if (config := read_config(self.path)) is None:
+        config, steps = read_config(self.path), saved_steps(self.path)
+        if config is None and not (steps and self._metrics.name in names):
             raise ZooError(f"{self.name} exists and is not a run of `zoo train`. Choose another --out.")
-        return config if saved_steps(self.path) or self.rows() else None
+        return config if self.rows() or steps else None
 
 
 def read_config(run: epath.Path) -> dict[str, Any] | None:
+    """None if the folder has no config of a run."""
+    file = run / "config.json"
+    content = read_file(file)
+    if content is None:
+        return None
     try:
-        config = json.loads((run / "config.json").read_bytes())
+        config = json.loads(content)
         if config["format"] > FORMAT:
             raise ZooError(f"{run} has run format {config['format']}; this release reads {FORMAT}. Upgrade nnx-zoo.")
-        return config if {"id", "identity", "options"} <= set(config) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        for key, kind in {"id": str, "source": str, "model": dict, "options": dict, "identity": dict}.items():
+            if not isinstance(config[key], kind):
+                raise TypeError(f"{key} is {config[key]!r:.40}")
+    except (ValueError, KeyError, TypeError) as error:
+        if not saved_steps(run):
+            return None
+        raise ZooError(
+            f"{file} is damaged: {error!r}. {what_is_saved(run)}\n"
+            "To go on, restore the file, or delete it and repeat the run's first command with all its options."
+        ) from None
+    return config
+
+
+def _parse_row(line: bytes) -> Row:
+    row = json.loads(line)
+    if not isinstance(row, dict) or not isinstance(row.get("step"), int):
+        raise ValueError("it is not an object with a whole number as its step")
+    for name, value in row.items():
+        if value is not None and np.asarray(value).dtype.kind not in "biuf":
+            raise ValueError(f"{name} is {value!r:.40}, not a number")
+    return row
 
 
 def differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> str:

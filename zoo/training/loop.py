@@ -11,18 +11,19 @@ from zoo.checkpoints.folders import check_writable, saved_steps
 from zoo.checkpoints.reader import RANDOM
 from zoo.checkpoints.retention import best
 from zoo.cluster.lockstep import Stopped, in_step, on_first, together
+from zoo.cluster.output import forgiving_output
 from zoo.cluster.signals import deferred_signals
 from zoo.compilation import compilation_cache
 from zoo.data.batch import Batch
 from zoo.errors import ZooError
 from zoo.lookup import SourceLike
-from zoo.options import TrainOptions
 from zoo.sharding.variables import initialize
 from zoo.training import memory
 from zoo.training.display import Display, summary
 from zoo.training.metrics import MetricsLog
 from zoo.training.optimizers import optimizer
 from zoo.training.profiling import Profile
+from zoo.training.resuming import check_same_run
 from zoo.training.setup import Setup, prepare_on_every_host
 from zoo.training.trainer import Trainer
 
@@ -32,17 +33,27 @@ def train(
 ) -> dict[str, Any]:
     """Train or resume, as `zoo train` does, and return the last line of metrics.jsonl with the run folder as `out`.
 
-    `options` are that command's flags, with underscores. `set` overrides fields of the model's config. After Ctrl-C or
-    SIGTERM it saves, and then raises `KeyboardInterrupt` or `SystemExit`.
+    `options` are that command's flags, with underscores. `set` overrides fields of the model's config. A run that is
+    resumed keeps its own values for those left out. After Ctrl-C, SIGTERM or SIGHUP it saves, and then raises
+    `KeyboardInterrupt` or `SystemExit`.
     """
-    setup = prepare_on_every_host(source, TrainOptions.of(options), set or {})
+    with forgiving_output():
+        return _train(prepare_on_every_host(source, options, set or {}), quiet)
+
+
+def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
     display, folder = Display(quiet), setup.folder
     with compilation_cache(), memory.advised(setup), contextlib.ExitStack() as stack:
         stack.callback(setup.batches.close)
         stack.callback(setup.validation.close)
         with together():
             setup.batches.peek()  # ids that the model lacks most likely show here, before anything is written
-        on_first(lambda: stack.enter_context(folder.claimed(setup.record["identity"])))
+
+        def claim() -> None:
+            stack.enter_context(folder.claimed())
+            check_same_run(folder, setup.record["identity"], setup.source.config)
+
+        on_first(claim)
         check_writable(folder.path)
         trainer = _trainer(setup, display, resume=bool(on_first(lambda: saved_steps(folder.path))))
         if trainer.steps < setup.options.steps:
@@ -71,6 +82,8 @@ def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
         if setup.source.checkpoint:
             display.say("at first", f"val_loss {trainer.evaluate(setup.validation)['loss']:.4f}")
         return trainer
+    if not folder.stored:
+        display.warn(f"{folder.name} has no config.json, so only the model's shapes and the data are checked.")
     initialize(model, setup.source.factory(options.seed), RANDOM)
     trainer.steps, trainer.opt_state = trainer._saves.restore(
         folder.path, trainer.opt_state, setup.batches, display.warn
@@ -185,7 +198,7 @@ class _Run:
             if isinstance(error, Stopped) or not self._saved:
                 raise
             raise ZooError(
-                f"{error}\nStep {self._saved} is saved. With other data, go on from this run as SOURCE."
+                f"{error}\nStep {self._saved} is saved. The same command resumes it; for other data, give it as SOURCE."
             ) from None
 
     def _stop_if(self, diverged: bool) -> None:

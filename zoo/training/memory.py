@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 from rich.filesize import decimal
 
+from zoo.checkpoints.folders import what_is_saved
 from zoo.errors import ZooError
 from zoo.models.registry import is_zoo_model
 from zoo.planning.search import Planner, Row
@@ -37,7 +38,7 @@ def advised(setup: Setup) -> Iterator[None]:
             planner, row = _plan(setup)
             advice = f"The estimate was {_need(row)}. {planner.advice(below=row['peak_bytes'])['advice']}"
         cause = str(error).splitlines()[0]
-        raise ZooError(f"Out of memory: {cause:.300}\n{advice}\nCheckpoints that were saved are intact.") from None
+        raise ZooError(f"Out of memory: {cause:.300}\n{advice}\n{what_is_saved(setup.folder.name)}") from None
 
 
 def _need(row: Row) -> str:

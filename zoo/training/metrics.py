@@ -74,16 +74,27 @@ class MetricsLog:
         """`write` keeps its failure for this call, because the other processes would not learn of it there."""
         if self._failure:
             raise self._failure
+        if self._setup.folder.moved:
+            raise ZooError(f"{self._moved()} The run has stopped.")
 
     def commit(self) -> None:
         if self._sinks:
             self._append([], durable=True)
-        self.check()
+        if self._failure:
+            raise self._failure
 
     def close(self) -> None:
         if self._sinks:
             self._append([], durable=True)
             self._sinks.close()
+        if self._setup.folder.moved and self.step == self._setup.options.steps:
+            self._display.warn(self._moved())
+
+    def _moved(self) -> str:
+        return (
+            f"{self._setup.folder.name} was moved or deleted during the run, with the checkpoints and metrics so far. "
+            "A new folder of that name has what came after."
+        )
 
     def _append(self, rows: list[Row], durable: bool = False) -> None:
         try:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -15,7 +15,7 @@ from zoo.checkpoints.folders import absolute
 from zoo.cluster.lockstep import exchange, together
 from zoo.data.batches import Batches
 from zoo.errors import ZooError
-from zoo.lookup import SourceLike
+from zoo.lookup import SourceLike, is_untrained, name_of
 from zoo.models.provenance import provenance_of
 from zoo.options import TrainOptions
 from zoo.planning.auto import choose, follow
@@ -29,6 +29,7 @@ from zoo.sources import Source
 from zoo.training.feeds import open_feed
 from zoo.training.folder import RunFolder, differences
 from zoo.training.recipes import for_training
+from zoo.training.resuming import PLACEMENT, Kept, check_same_run
 from zoo.training.sinks import check_installed
 
 FINE_TUNING_EPOCHS, FINE_TUNING_LEAST_STEPS = 3, 20
@@ -49,6 +50,7 @@ class Setup:
     step: Step
     hardware: Hardware
     reason: str | None  # for the choice that "auto" made
+    kept: str  # what it took from the folder's run
 
     @property
     def unit(self) -> tuple[str, int]:
@@ -66,10 +68,10 @@ class Setup:
         return optax.warmup_cosine_decay_schedule(first, peak, warmup, max(steps, warmup + 1), peak * FINAL_RATE)
 
 
-def prepare_on_every_host(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any]) -> Setup:
+def prepare_on_every_host(name: SourceLike, stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> Setup:
     """Hosts with different options or data would hang, or train on a mixture without a word."""
     with together():
-        setup = prepare(name, options, overrides)
+        setup = prepare(name, stated, overrides)
     shared = {
         key: value
         for key, value in setup.record["options"].items()
@@ -84,35 +86,57 @@ def prepare_on_every_host(name: SourceLike, options: TrainOptions, overrides: Ma
     return setup
 
 
-def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any]) -> Setup:
-    check_installed(options)
+class Placed(NamedTuple):
+    """A model under its preset, with a batch that fits it."""
+
+    source: Source
+    model: Any
+    batch_size: int
+    microbatches: int
+    reason: str | None
+
+
+def _place(source: Source, options: TrainOptions) -> Placed:
     preset = select(options.preset, hardware_name(jax.devices()))
-    source, options = for_training(name, options.following(preset), overrides, options.lora_alpha)
-    folder = RunFolder(options.out or _default_out(source))
+    batch_size, microbatches, reason = options.batch_size, options.microbatches or 1, None
+    if preset == AUTO:
+        batch_size = batch_size or source.recipe.batch_for(jax.device_count() * microbatches)
+        hardware = Hardware.here(jax.devices(), options.chips)
+        preset, reason = choose(Planner(Step.asked(source, options), hardware, batch_size, options.microbatches))
+        microbatches = preset["microbatches"]
+    source, preset = follow(source, preset)
+    model = source.abstract(preset, dtype=options.dtype, param_dtype=options.param_dtype)
+    layout = layout_of(model)
+    batch_size = batch_size or source.recipe.batch_for(layout.replicas * microbatches)
+    layout.check_batch(batch_size, microbatches)
+    matching(options.freeze, layout.params, "parameter")
+    return Placed(source, model, batch_size, microbatches, reason)
+
+
+def prepare(name: SourceLike, stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> Setup:
+    """`stated` are the options that the command gives. For the others, a run that is resumed keeps its own."""
+    asked = TrainOptions.of(stated)
+    stated = {key: value for key, value in stated.items() if value is not None}
+    preset = select(asked.preset, hardware_name(jax.devices()))
+    folder = RunFolder(asked.out or _default_out(name, asked.following(preset)))
+    kept = Kept.of(folder, name_of(name), stated, preset)
+    overrides = {**kept.fields, **overrides}
+    options = dataclasses.replace(asked, **kept.options).following(preset)
+    check_installed(options)
+    source, options = for_training(name, options, overrides, options.lora_alpha)
     if source.checkpoint and absolute(source.checkpoint.path).is_relative_to(folder.path):
         raise ZooError(f"{folder.name} is both SOURCE and --out. Change --out, or repeat the first command.")
 
-    # A resumed run keeps its batch size, which would otherwise be rounded for today's devices.
-    usual = options.batch_size or (folder.stored and folder.stored["options"]["batch_size"])
-
-    def plan(source: Source) -> tuple[Source, Any, int, int, str | None]:
-        chosen, batch_size, microbatches, reason = preset, usual, options.microbatches or 1, None
-        if preset == AUTO:
-            batch_size = usual or source.recipe.batch_for(jax.device_count() * microbatches)
-            hardware = Hardware.here(jax.devices(), options.chips)
-            chosen, reason = choose(Planner(Step.asked(source, options), hardware, batch_size, options.microbatches))
-            microbatches = chosen["microbatches"]
-        source, chosen = follow(source, chosen)
-        model = source.abstract(chosen, dtype=options.dtype, param_dtype=options.param_dtype)
-        layout = layout_of(model)
-        batch_size = batch_size or source.recipe.batch_for(layout.replicas * microbatches)
-        layout.check_batch(batch_size, microbatches)
-        matching(options.freeze, layout.params, "parameter")
-        return source, model, batch_size, microbatches, reason
-
-    planned = plan(source)  # before the data, which may take long to tokenize
+    try:
+        placed, unfit = _place(source, options), ""  # before the data, which may take long to tokenize
+    except ZooError as error:
+        if not (own := kept.options.keys() & PLACEMENT):
+            raise
+        options = dataclasses.replace(options, **{key: getattr(asked, key) for key in own})
+        placed, unfit = _place(source, options), f"; not its {' or '.join(sorted(own))}: {error}"
+        kept = kept.without_placement()
     feed = open_feed(source, options, overrides)
-    source, model, batch_size, microbatches, reason = planned if feed.source is source else plan(feed.source)
+    source, model, batch_size, microbatches, reason = placed if feed.source is source else _place(feed.source, options)
     layout, recipe = layout_of(model), source.recipe
     batches, validation = feed.batches(layout, batch_size, options.seed)
 
@@ -130,10 +154,12 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         warmup=min(steps // 20, 2000) if options.warmup is None else options.warmup,
         lr=recipe.lr if options.lr is None else options.lr,
         dtype=layout.dtype.name,
+        param_dtype=options.param_dtype and layout.param_dtype,
         preset=layout.preset,
         tokenizer=batches.tokenizer.name if batches.tokenizer else None,
         checkpoint=options.checkpoint and _address(options.checkpoint),
         out=str(folder.path),
+        chat_template=options.chat_template and _anchored(options.chat_template),
         data=_anchored(options.data),
         val_data=_anchored(options.val_data),
     )
@@ -149,7 +175,7 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         "validation": validation.get_state()["corpus"],  # or the best checkpoint would be that of other data
         "lora": source.lora and dataclasses.asdict(source.lora),
     }
-    folder.check_same_run(identity)
+    check_same_run(folder, identity, source.config)
     record = {"source": source.name, "model": config, "options": dataclasses.asdict(options), "identity": identity}
     step = Step(
         source,
@@ -160,7 +186,20 @@ def prepare(name: SourceLike, options: TrainOptions, overrides: Mapping[str, Any
         param_dtype=options.param_dtype,
     )
     hardware = Hardware.here(list(layout.mesh.devices.flat), options.chips)
-    return Setup(source, model, options, batches, validation, folder, record, feed.notes, step, hardware, reason)
+    return Setup(
+        source,
+        model,
+        options,
+        batches,
+        validation,
+        folder,
+        record,
+        feed.notes,
+        step,
+        hardware,
+        reason,
+        f"{kept}{unfit}",
+    )
 
 
 def _address(checkpoint: Any) -> str:
@@ -176,5 +215,7 @@ def _anchored(paths: Any) -> Any:
     return list(map(_anchored, paths or ()))
 
 
-def _default_out(source: Source) -> Path:
-    return Path("runs", re.sub(r"[^\w.-]", "-", Path(source.name).name) + ("-tuned" if source.checkpoint else ""))
+def _default_out(source: SourceLike, options: TrainOptions) -> Path:
+    name = name_of(source)
+    trained = options.checkpoint or options.pretrained or not is_untrained(source)
+    return Path("runs", re.sub(r"[^\w.-]", "-", Path(name).name) + ("-tuned" if trained else ""))
