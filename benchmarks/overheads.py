@@ -90,7 +90,7 @@ def work() -> None:
     import jax
 
     from zoo.sharding.stages import idle_fraction
-    from zoo.sources import Source
+    from zoo.sources.source import Source
 
     zoo.simulate(8)
 

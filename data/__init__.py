@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from zoo import _lazy
+from zoo.runtime import lazy
 
 __all__ = ["Tokenizer", "global_to_host", "host_to_global", "images", "loader", "prepare", "text"]
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from zoo.data.texts import text
     from zoo.data.tokenizer import Tokenizer
 else:
-    __getattr__ = _lazy.attributes(
+    __getattr__ = lazy.attributes(
         __name__,
         {
             "Tokenizer": "tokenizer",

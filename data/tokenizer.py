@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from zoo.download import TOKENIZER_FILES, download
+from zoo.data.download import TOKENIZER_FILES, download
 from zoo.errors import ZooError
-from zoo.files import PathLike
+from zoo.files import PathLike, read_text
 
 ALIASES = {"gpt2": "openai-community/gpt2"}
 BYTE_EOT = 0xFF  # never occurs in UTF-8
@@ -46,8 +46,8 @@ class Tokenizer:
             return cls()
         file = _locate(name)
         try:
-            definition, config = file.read_text(encoding="utf-8-sig"), _read_settings(file.parent)
-        except (OSError, ValueError, TypeError) as error:
+            definition, config = read_text(file, "tokenizer"), _read_settings(file.parent)
+        except (ValueError, TypeError) as error:
             raise ZooError(f"Cannot read the tokenizer {name}: {error}") from None
         engine = _compile(name, definition)
         for token in [*(_content(config.get(key)) for key in ("eos_token", "sep_token")), *USUAL_EOTS]:
@@ -143,8 +143,8 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     _, *files, template = (folder / name for name in TOKENIZER_FILES)
     settings: dict[str, Any] = {}
     for file in filter(Path.exists, files):
-        settings = {**json.loads(file.read_text(encoding="utf-8-sig")), **settings}
-    return {**settings, "chat_template": template.read_text(encoding="utf-8-sig")} if template.exists() else settings
+        settings = {**json.loads(read_text(file, "tokenizer")), **settings}
+    return {**settings, "chat_template": read_text(template, "chat template")} if template.exists() else settings
 
 
 def _content(token: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from zoo import _lazy
+from zoo.runtime import lazy
 
 __all__ = ["Layout", "Placement", "Preset"]
 
@@ -10,4 +10,4 @@ if TYPE_CHECKING:
     from zoo.sharding.layout import Layout, Placement
     from zoo.sharding.presets import Preset
 else:
-    __getattr__ = _lazy.attributes(__name__, {"Layout": "layout", "Placement": "layout", "Preset": "presets"})
+    __getattr__ = lazy.attributes(__name__, {"Layout": "layout", "Placement": "layout", "Preset": "presets"})

@@ -51,8 +51,9 @@ def token_cuts(layout: Layout, shape: Sequence[int]) -> Cuts:
     return tuple(dividing(layout, length, axes) for length, axes in zip(shape, wanted, strict=False))
 
 
-def apart(seq: Axes) -> tuple[Axes, Axes]:
-    """Of a sequence's cuts, those that stay inside a layer, and those that it undoes to cut features instead."""
+def split_off_sequence_parallel(seq: Axes) -> tuple[Axes, Axes]:
+    """Of a sequence's cuts: the context-parallel axes, which stay inside a layer, and the sequence-parallel ones,
+    over which a tensor-parallel layer gathers the sequence in order to cut its features instead."""
     return tuple(axis for axis in seq if axis != "tp"), tuple(axis for axis in seq if axis == "tp")
 
 
@@ -98,7 +99,8 @@ def constrain(layout: Layout, x: jax.Array, cuts: Cuts, free: bool = False) -> j
     """The dimensions beyond `cuts` are whole, or if `free` left to the compiler."""
     if not live(layout, layout.mesh.axis_names):
         return x
-    spec = P(*to_spec(live(layout, axes) for axes in cuts), *[P.UNCONSTRAINED] * (x.ndim - len(cuts)) * free)
+    rest = [P.UNCONSTRAINED] * (x.ndim - len(cuts)) if free else []
+    spec = P(*to_spec(live(layout, axes) for axes in cuts), *rest)
     nested = jax.sharding.get_abstract_mesh().manual_axes
     return lax.with_sharding_constraint(x, spec if nested else layout.sharding(spec))
 

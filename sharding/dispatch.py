@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from zoo.sharding.layout import Axes
+from zoo.sharding.presets import HEADROOM
 
-HEADROOM = 1.5
 Work = Callable[[jax.Array, jax.Array, Any], jax.Array]  # rows, their local experts, weights -> rows
 
 

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from zoo.errors import ZooError, check_int
 from zoo.sharding.mesh import granules_along
 from zoo.sharding.presets import BATCH_AXES
+from zoo.sharding.traits import Role
 
 Axes = tuple[str, ...]
 Cuts = tuple[Axes, ...]  # for each dimension, the mesh axes that cut it, coarsest first
@@ -34,6 +35,18 @@ class Tensor:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     unpadded: tuple[int, ...]
+    _: dataclasses.KW_ONLY
+    role: Role = Role.MATRIX
+    pipelined: bool = dataclasses.field(default=False, repr=False)  # whether pp cuts its `layers` axis
+    ring: bool = dataclasses.field(default=False, repr=False)  # whether its layer splits the sequence under cp
+
+    @property
+    def depth(self) -> int | None:
+        """The number of layers, if it is a stack's."""
+        return self.shape[0] if self.axes[:1] == ("layers",) else None
+
+    def declaration(self) -> "Tensor":
+        return Tensor(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Tensor)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +133,9 @@ class Layout:
                 f"A global batch of {batch_size} does not divide into {parts} (preset {self.preset}). "
                 f"Use a batch size that is a multiple of {unit}, such as {' or '.join(map(str, near))}."
             )
+
+    def __repr__(self) -> str:
+        return f"Layout({self.preset!r})"
 
     def __str__(self) -> str:
         dcn = granules_along(self.mesh)

@@ -13,6 +13,7 @@ BATCH_AXES = ("dp", "fsdp", "ep")
 DCN_AXES = ("pp", "dp", "fsdp")
 COMPUTE_AXES = ("tp", "ep")
 SCHEDULES, PARAM_TYPES = ("gpipe", "interleaved", "1f1b"), ("float32", "bfloat16")
+HEADROOM = 1.5  # the rows that a round of ep's dispatch has room for, over an even share
 OPTIONS = ("zero", "schedule", "chunks", "offload", "reshard", "param_dtype")  # what a string may set beside sizes
 
 # A logical axis on "tp" or "ep" is computed in pieces. One on "fsdp" is where storage is preferably cut.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from zoo.sharding.layout import Axes, Layout, Placement, Tensor, divisors, to_sp
 from zoo.sharding.mesh import adopt_mesh, build_mesh, check_devices, count_granules
 from zoo.sharding.presets import COMPUTE_AXES, PRESETS, RULES, Preset
 
-PresetLike = str | Preset | Mesh | Sequence[tuple[str, Any]] | Mapping[str, Any]
+PresetLike = str | Preset | Mesh | Sequence[tuple[str, Any]] | Mapping[str, Any]  # the commands settle the last two
 Rules = Mapping[str, str | None]
 
 
@@ -40,6 +41,12 @@ def resolve(
         granules = count_granules(pool)
         preset = arrange(preset, tensors, rules, granules, len(pool) // granules)
         mesh = build_mesh(preset.ici, preset.dcn, pool)
+    if mesh.shape.get("cp", 1) > 1 and not _has_ring(tensors):
+        warnings.warn(
+            f"Only zoo.layers.Attention splits the sequence, and this model has none, so each of cp's "
+            f"{mesh.shape['cp']} devices does all of its attention. Give those devices to dp or fsdp.",
+            stacklevel=2,
+        )
     if param_dtype is not None:
         preset = dataclasses.replace(preset, param_dtype=type_name(param_dtype))
     rules = {**rules, **preset.rules}
@@ -134,18 +141,29 @@ def _lengths(axis: str, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     return {path: tensor.shape[tensor.axes.index(axis)] for path, tensor in tensors.items() if axis in tensor.axes}
 
 
+def _depths(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """The layers of each parameter that a pipeline would cut."""
+    return _lengths("layers", {path: tensor for path, tensor in tensors.items() if tensor.pipelined})
+
+
+def _has_ring(tensors: Mapping[str, Tensor]) -> bool:
+    return any(tensor.ring for tensor in tensors.values())
+
+
 def stage_counts(chunks: int, tensors: Mapping[str, Tensor], devices: int) -> list[int]:
-    stacks = _lengths("layers", tensors).values()
+    stacks = _depths(tensors).values()
     return [n for n in divisors(devices if stacks else 1) if n == 1 or all(x % (n * chunks) == 0 for x in stacks)]
 
 
 def _check_stages(stages: int, chunks: int, tensors: Mapping[str, Tensor], devices: int) -> None:
     if stages not in (working := stage_counts(chunks, tensors, devices)):
-        if not (stacks := _lengths("layers", tensors)):
+        stacks = _depths(tensors)
+        if not stacks:
             raise ZooError("pp cuts a stack of layers, and this model has none. Build one with zoo.layers.stack.")
         path = next(path for path, layers in stacks.items() if layers % (stages * chunks))
+        pieces = f" with {chunks} chunks each" if chunks > 1 else ""
         raise ZooError(
-            f"pp={stages}{f' with {chunks} chunks each' * (chunks > 1)} does not divide the {stacks[path]} layers of "
+            f"pp={stages}{pieces} does not divide the {stacks[path]} layers of "
             f"{path} (shape {tensors[path].shape}). Sizes that work on these devices: {', '.join(map(str, working))}."
         )
 
@@ -171,10 +189,10 @@ def _fits(size: int, axis: str, length: int) -> bool:
 def split_sizes(mesh_axis: str, tensors: Mapping[str, Tensor], rules: Rules, per_granule: int) -> list[int]:
     """The sizes that the model and the devices allow. With nothing to split, the axis would only repeat work."""
     if mesh_axis == "cp":  # it cuts a sequence into twice as many halves
-        contexts, attends = _lengths("positions", tensors).values(), _lengths("head_dim", tensors)
+        contexts = _lengths("positions", tensors).values()
         return [
             n
-            for n in divisors(per_granule if attends else 1)
+            for n in divisors(per_granule if _has_ring(tensors) else 1)
             if n == 1 or all(x % (2 * n) == 0 for x in contexts or [2**20])
         ]
     split = [pair for tensor in tensors.values() for pair in _sent_to(mesh_axis, tensor, rules)]
@@ -210,7 +228,7 @@ def place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) -> 
         (target,) if target in COMPUTE_AXES and sizes.get(target, 1) > 1 and length % sizes[target] == 0 else ()
         for target, length in zip(targets, tensor.shape, strict=True)
     ]
-    if "layers" in tensor.axes and sizes.get("pp", 1) > 1:
+    if tensor.pipelined and sizes.get("pp", 1) > 1:
         cuts[tensor.axes.index("layers")] = ("pp",)
     # Never across layers: each layer is gathered, and its gradient scattered, on its own.
     dims = sorted(
@@ -236,4 +254,5 @@ def place(tensor: Tensor, rules: Rules, sizes: Mapping[str, int], zero: int) -> 
         cut("dp")
     update = to_spec(cuts)
     storage = update if zero == 3 else storage
-    return Placement(tensor.shape, tensor.axes, tensor.unpadded, storage, compute, update, tuple(replicated))
+    declared = vars(tensor.declaration())
+    return Placement(**declared, storage=storage, compute=compute, update=update, replicated=tuple(replicated))

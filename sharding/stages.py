@@ -66,7 +66,7 @@ def in_order(layout: Layout, arrays: Arrays) -> dict[str, Any]:
 def _permuted(layout: Layout, arrays: Arrays, inverse: bool) -> dict[str, Any]:
     if layout.chunks == 1:
         return dict(arrays)
-    stacks = {f"/{path}": p.shape[:1] for path, p in layout.params.items() if p.axes[:1] == ("layers",)}
+    stacks = {f"/{path}": p.shape[:1] for path, p in layout.params.items() if p.pipelined}
     chosen = {
         path: x
         for path, x in arrays.items()

@@ -1,9 +1,6 @@
 """Layouts on NNX variables. Each parameter carries its own, so no mesh context or other global state is needed."""
 
-import contextlib
 import dataclasses
-import fnmatch
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -17,6 +14,7 @@ from zoo.sharding.bare import Bare, Pending
 from zoo.sharding.layout import Layout, Placement, Tensor
 from zoo.sharding.resolve import PresetLike, resolve
 from zoo.sharding.stages import to_live
+from zoo.sharding.traits import role_of, traits_of
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -25,21 +23,6 @@ def variables(model: Any, *filters: Any) -> dict[str, Any]:
     """The model's own variables, not copies, by paths like "blocks/mlp/up/kernel". What `sow` collects is left out."""
     flat = nnx.to_flat_state(nnx.state(model, nnx.All(nnx.Not(nnx.Intermediate), *filters)))
     return {"/".join(map(str, keys)): v if isinstance(v, nnx.Variable) else Bare(model, keys) for keys, v in flat}
-
-
-def matching(patterns: Iterable[str], paths: Iterable[str], kind: str) -> set[str]:
-    """The paths that a pattern matches, as a glob or, failing that, as a regular expression found in them."""
-    paths, found = list(paths), set()
-    for pattern in patterns:
-        if not isinstance(pattern, str) or not pattern:
-            raise ZooError(f"A pattern is a text like 'attention' or 'blocks/*/kernel', not {pattern!r}.")
-        own = set(fnmatch.filter(paths, pattern))
-        with contextlib.suppress(re.error):
-            own = own or set(filter(re.compile(pattern).search, paths))
-        if not own:
-            raise ZooError(f"The pattern {pattern!r} matches no {kind}. The paths are: {', '.join(paths):.1500}.")
-        found |= own
-    return found
 
 
 def is_key(x: Any) -> bool:
@@ -62,18 +45,21 @@ def assign(model: nnx.Module, arrays: dict[str, Any]) -> None:
         found[path].set_raw_value(array)
 
 
+def unplaced_model(factory: Callable[[], M]) -> M:
+    """The model with shapes where its arrays would be."""
+    graph, state = jax.eval_shape(lambda: nnx.split(_build(factory)))
+    return nnx.merge(graph, nnx.map_state(lambda _, x: x if isinstance(x, nnx.Variable) else Pending.like(x), state))
+
+
 def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any) -> M:
     """The model with checked layouts, and shapes with shardings where its arrays will be."""
-    graph, state = jax.eval_shape(lambda: nnx.split(_build(factory)))
-    model: M = nnx.merge(
-        graph, nnx.map_state(lambda _, x: x if isinstance(x, nnx.Variable) else Pending.like(x), state)
-    )
+    model = unplaced_model(factory)
     params = variables(model, nnx.Param)
     if not params:
         raise ZooError(f"{type(model).__name__} has no nnx.Param, so there is nothing to place.")
-    layout = resolve(preset, {path: declared(param) for path, param in params.items()}, **options)
+    layout = resolve(preset, {path: declared(path, param) for path, param in params.items()}, **options)
     for path, placement in layout.params.items():
-        if layout.chunks > 1 and "layers" in placement.axes and not params[path].get_metadata("stacked", False):
+        if layout.chunks > 1 and placement.pipelined and not traits_of(params[path]).stacked:
             raise ZooError(
                 f"schedule=interleaved reorders layers, so it needs them from zoo.layers.stack, and {path} is not."
             )
@@ -127,15 +113,32 @@ def layout_of(model: nnx.Module) -> Layout:
         raise ZooError(f"Expected a model from zoo.load or zoo.shard, but found a {type(model).__name__}.")
     params = variables(model, nnx.Param)
     layout = shared_layout(params.values())
-    placements = {path: param.get_metadata("placement") for path, param in params.items()}
+    placements = {path: _current_placement(param) for path, param in params.items()}
     tokenizer = getattr(model, "tokenizer", None)
     return dataclasses.replace(layout, params=placements, tokenizer=tokenizer if hasattr(tokenizer, "eot") else None)
+
+
+def placement_of(param: nnx.Variable) -> Placement:
+    return param.get_metadata("placement")
+
+
+def _current_placement(param: nnx.Variable) -> Placement:
+    """A user may have sliced layers off a stack since it was placed."""
+    placement, shape = placement_of(param), tuple(param.shape)
+    if placement.axes[:1] != ("layers",) or shape == placement.shape or shape[1:] != placement.shape[1:]:
+        return placement
+    if shared_layout([param]).chunks > 1:
+        raise ZooError("Under schedule=interleaved the live layers are out of order, so they cannot be sliced.")
+    return dataclasses.replace(placement, shape=shape, unpadded=(shape[0], *placement.unpadded[1:]))
 
 
 def shared_layout(params: Iterable[nnx.Variable]) -> Layout:
     layouts = {param.get_metadata("layout", None) for param in params}
     if len(layouts) != 1 or None in layouts:
-        raise ZooError("This model's parameters were not placed together. Build it with zoo.load or zoo.shard.")
+        raise ZooError(
+            "This model's parameters were not placed together. Build it with zoo.load or zoo.shard. To add a layer to "
+            "a loaded model, or swap one, use zoo.load(source, build=..., warm_start=True)."
+        )
     return layouts.pop()
 
 
@@ -159,12 +162,12 @@ def _build(factory: Callable[[], M]) -> M:
     return model
 
 
-def declared(param: nnx.Variable) -> Tensor:
-    shape = tuple(param.shape)
+def declared(path: str, param: nnx.Variable) -> Tensor:
+    shape, traits = tuple(param.shape), traits_of(param)
     axes = tuple(param.get_metadata("out_sharding", None) or (None,) * len(shape))
-    vocab_size = param.get_metadata("vocab_size", None)
-    unpadded = tuple(vocab_size if vocab_size and axis == "vocab" else n for n, axis in zip(shape, axes, strict=False))
-    return Tensor(shape, axes, unpadded)
+    unpadded = tuple(traits.vocab_size or n if axis == "vocab" else n for n, axis in zip(shape, axes, strict=False))
+    pipelined = traits.pipelined and "layers" in axes
+    return Tensor(shape, axes, unpadded, role=role_of(path, param, axes), pipelined=pipelined, ring=traits.ring)
 
 
 def _flax_rules(placement: Placement) -> dict[str, Any]:

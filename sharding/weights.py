@@ -17,6 +17,7 @@ from jax import lax
 
 from zoo.sharding.collectives import Split, all_gather, live, on_shards, other_than, reduce_scatter
 from zoo.sharding.layout import Cuts, Layout, Placement, to_cuts
+from zoo.sharding.variables import placement_of, shared_layout
 
 
 @jax.tree_util.register_dataclass
@@ -24,16 +25,39 @@ from zoo.sharding.layout import Cuts, Layout, Placement, to_cuts
 class Held:
     """A parameter within a step, whose `value` is narrower than float32 or is `gathered` already.
 
-    `exact` is there only to receive the float32 gradient. Nothing reads it, so the compiler never forms it.
+    `exact` is there only to receive the float32 gradient. Nothing reads it, so the compiler never forms it. With
+    `by_replica` it receives each dp replica's share, not yet summed, side by side along the last dimension.
     """
 
     exact: jax.Array
     value: jax.Array
     gathered: bool = dataclasses.field(metadata={"static": True})
+    by_replica: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        """A user's `param[...]`. It shows as a read of `exact`, after which the trainer leaves that weight unheld."""
+        return (self.value if self.by_replica else self.exact)[index]
+
+
+def without_dp(cuts: Cuts) -> Cuts:
+    return tuple(tuple(axis for axis in axes if axis != "dp") for axes in cuts)
+
+
+def share_cuts(update: Cuts) -> Cuts:
+    """How the replicas' shares of a gradient are cut, side by side, if their sum is cut as in `update`."""
+    *leading, last = without_dp(update)
+    return (*leading, ("dp", *last))
+
+
+def sum_shares(layout: Layout, shares: jax.Array, update: Cuts) -> jax.Array:
+    local = functools.partial(
+        reduce_scatter, axes=("dp",), scatter=_beyond(update, without_dp(update)), mesh=layout.mesh
+    )
+    return on_shards(layout, local, update, Split(shares, share_cuts(update)))
 
 
 def sum_copies(layout: Layout, shares: Split, cuts: Cuts) -> jax.Array:
@@ -49,7 +73,9 @@ def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = (), exp
 
     The batch is split over ep, so only a layer that sends tokens to its `experts`, dimension 0, can leave that cut.
     """
-    layout, placement, raw = param.get_metadata("layout"), param.get_metadata("placement"), param.get_raw_value()
+    layout = shared_layout([param])
+    placement = placement_of(param)
+    raw = param.get_raw_value()
     held = raw if isinstance(raw, Held) else Held(param[...], param[...], False)
     dtype, wide = held.exact.dtype, jnp.promote_types(held.exact.dtype, jnp.float32)
 
@@ -74,7 +100,15 @@ def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = (), exp
         return on_shards(layout, local, (copies, *compute), Split(value, storage))
 
     def backward(_: None, g: jax.Array) -> tuple[jax.Array, None]:
-        return sum_copies(layout, Split(g, compute, copies), update).astype(dtype), None
+        if not held.by_replica:
+            return sum_copies(layout, Split(g, compute, copies), update).astype(dtype), None
+        within_replica = functools.partial(
+            reduce_scatter,
+            axes=without_dp((copies,))[0],
+            scatter=_beyond(without_dp(update), compute),
+            mesh=layout.mesh,
+        )
+        return on_shards(layout, within_replica, share_cuts(update), Split(g, compute, copies)), None
 
     copy.defvjp(lambda *pair: (copy(*pair), None), backward)
     return Split(copy(held.exact, lax.stop_gradient(held.value)), compute, copies)

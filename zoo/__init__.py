@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from zoo import _lazy
 from zoo.errors import ZooError
+from zoo.runtime import lazy
 
 __all__ = [
     "Trainer",
@@ -20,6 +20,7 @@ __all__ = [
     "list_presets",
     "load",
     "lora",
+    "models",
     "optimizer",
     "plan",
     "predict",
@@ -34,53 +35,54 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from zoo import data, layers, sharding
-    from zoo.benchmark import bench
-    from zoo.cluster.launch import initialize
-    from zoo.cpu import tune_cpu
+    from zoo import data, layers, models, sharding
+    from zoo.commands.benchmark import bench
+    from zoo.commands.evaluation import evaluate
+    from zoo.commands.loading import load, save, shard
+    from zoo.commands.plan import plan
+    from zoo.commands.prediction import predict
+    from zoo.commands.train.loop import train
+    from zoo.commands.verification import verify
     from zoo.decoding.generation import generate
-    from zoo.evaluation import evaluate
     from zoo.hub.exporting import export
-    from zoo.loading import load, save, shard
     from zoo.models.adapters import lora
     from zoo.models.registry import list_models, register
-    from zoo.planning.plan import plan
-    from zoo.prediction import predict
+    from zoo.runtime.cpu import tune_cpu
+    from zoo.runtime.launch import initialize
     from zoo.sharding.mesh import simulate
     from zoo.sharding.presets import list_presets
     from zoo.sharding.variables import layout_of
-    from zoo.training.loop import train
     from zoo.training.optimizers import optimizer
     from zoo.training.trainer import Trainer
-    from zoo.verification import verify
 else:
-    __getattr__ = _lazy.attributes(
+    __getattr__ = lazy.attributes(
         __name__,
         {
             "Trainer": "training.trainer",
-            "bench": "benchmark",
+            "bench": "commands.benchmark",
             "data": "",
-            "evaluate": "evaluation",
+            "evaluate": "commands.evaluation",
             "export": "hub.exporting",
             "generate": "decoding.generation",
-            "initialize": "cluster.launch",
+            "initialize": "runtime.launch",
             "layers": "",
             "layout_of": "sharding.variables",
             "list_models": "models.registry",
             "list_presets": "sharding.presets",
-            "load": "loading",
+            "load": "commands.loading",
             "lora": "models.adapters",
+            "models": "",
             "optimizer": "training.optimizers",
-            "plan": "planning.plan",
-            "predict": "prediction",
+            "plan": "commands.plan",
+            "predict": "commands.prediction",
             "register": "models.registry",
-            "save": "loading",
-            "shard": "loading",
+            "save": "commands.loading",
+            "shard": "commands.loading",
             "sharding": "",
             "simulate": "sharding.mesh",
-            "train": "training.loop",
-            "tune_cpu": "cpu",
-            "verify": "verification",
+            "train": "commands.train.loop",
+            "tune_cpu": "runtime.cpu",
+            "verify": "commands.verification",
         },
     )
 

@@ -1,5 +1,7 @@
 """Where the caches live, reading a settings file, and writing a small file whole or not at all."""
 
+import io
+import json
 import os
 import tomllib
 from pathlib import Path
@@ -16,11 +18,19 @@ def cache_dir() -> Path:
     return Path(os.environ.get("ZOO_CACHE") or default).expanduser()
 
 
+def read_text(path: Path, kind: str) -> str:
+    """A small file in UTF-8, or in the encoding that its byte-order mark names, with Unix line ends."""
+    try:
+        content = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except (OSError, ValueError) as error:
+        raise ZooError(f"Cannot read the {kind} file {path}: {error}") from None
+
+
 def read_toml(path: Path, kind: str) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except (OSError, ValueError) as error:
+        return tomllib.loads(read_text(path, kind))
+    except tomllib.TOMLDecodeError as error:
         raise ZooError(f"Cannot read the {kind} file {path}: {error}") from None
 
 

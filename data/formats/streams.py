@@ -105,8 +105,3 @@ def lines(path: Path, text: IO[str], start: str = "") -> Iterator[str]:
         if len(line) > base.MOST_CHARACTERS:
             raise base.too_large(f"{path}, line {number}")
         yield line
-
-
-def read_small(path: Path) -> str:
-    with path.open("rb") as raw, open_text(path, raw, None) as text:
-        return "".join(blocks(path, text))

@@ -96,10 +96,10 @@ def test_configs_of_transformers_4_and_5_agree(copy):
     [
         ({"model_type": "t5"}, "architecture 't5' is not implemented"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"sliding_window": 4}, "sliding_window = 4"),
-        ({"head_dim": 16}, "head_dim = 16"),
+        ({"head_dim": 16}, r"k_proj.weight: \(16, 32\) in the checkpoint, \(32, 32\)"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ({"mlp_bias": True}, "mlp_bias differs"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -169,7 +169,7 @@ def test_the_hubs_refusals_are_explained(error, message):
 def test_an_export_never_overwrites_and_is_never_half_written(exported, tmp_path, monkeypatch):
     with pytest.raises(zoo.ZooError, match="exists already"):
         zoo.export(tiny(), exported)
-    with pytest.raises(zoo.ZooError, match="neither GPT-2, Llama nor Mixtral"):
+    with pytest.raises(zoo.ZooError, match="The nearest, gpt2, has no norm='rms'"):
         zoo.export(tiny(norm="rms"), tmp_path / "out")
     monkeypatch.setattr("safetensors.numpy.save_file", mock.Mock(side_effect=OSError("No space left")))
     with pytest.raises(zoo.ZooError, match="No space left"):

@@ -14,12 +14,13 @@ from programs import collectives
 
 import zoo
 from zoo.cli import main
+from zoo.commands.auto import abstract
+from zoo.commands.train.setup import prepare
 from zoo.planning.hardware import Hardware
 from zoo.sharding import Preset
 from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.variables import values
-from zoo.sources import Source
-from zoo.training.setup import prepare
+from zoo.sources.source import Source
 
 LLAMA = 8_030_261_248
 CHIP = {"platform": "gpu", "memory_gib": 1, "tflops": 100, "memory_gb_s": 1000, "ici_gb_s": 100, "dcn_gb_s": 10}
@@ -174,9 +175,9 @@ def test_a_rows_flags_run_it_and_a_row_is_a_preset(tmp_path, corpus, capsys):
     record = json.loads((tmp_path / "config.json").read_text())
     assert [record["options"][key] for key in ("preset", "microbatches", "batch_size")] == ["zero1", 2, 16]
     assert record["model"]["width"] == 32
-    model = Source.find("gpt-nano", {}).abstract({**row, "remat": "full"})
+    model = abstract(Source.find("gpt-nano", {}), {**row, "remat": "full"})
     assert (zoo.layout_of(model).zero, model.config.remat) == (1, "full")
-    assert Source.find("gpt-nano", {"remat": "none"}).abstract({**row, "remat": "full"}).config.remat == "none"
+    assert abstract(Source.find("gpt-nano", {"remat": "none"}), {**row, "remat": "full"}).config.remat == "none"
 
 
 class Bigram(nnx.Module):
@@ -199,7 +200,7 @@ def test_a_model_of_the_users_is_traced():
 def test_auto_takes_what_fits_and_says_why(monkeypatch, capsys):
     def chosen(limit):
         monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 8, "SC_PAGE_SIZE": limit}.get)
-        return Source.find("gpt-small", {}).abstract("auto")
+        return abstract(Source.find("gpt-small", {}), "auto")
 
     roomy, tight = chosen(10**11), chosen(10**9)
     assert "assuming AdamW and one sequence of 1,024 tokens a device" in capsys.readouterr().err
@@ -251,7 +252,7 @@ def test_a_row_brings_its_options_to_train_and_load(corpus, tmp_path):
     row = json.loads(json.dumps(one("gpt-nano", Preset({"fsdp": 2, "dp": -1}, zero=1, offload=True), **options)))
     assert row["preset"] == "dp=4,fsdp=2,zero=1,offload=1"
     assert one("gpt-nano", row)["peak_bytes"] == row["peak_bytes"]
-    assert zoo.layout_of(Source.find("gpt-nano", {}).abstract(row)).param_dtype == "bfloat16"
+    assert zoo.layout_of(abstract(Source.find("gpt-nano", {}), row)).param_dtype == "bfloat16"
     taken = prepare("gpt-nano", {"preset": row, "data": corpus, "out": tmp_path, "batch_size": 16}, {}).options
     assert {name: getattr(taken, name) for name in options} == {**options, "freeze": ("embedding",), "batch_size": 16}
 

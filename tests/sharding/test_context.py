@@ -8,12 +8,13 @@ from helpers import abstract, assert_same_gradients, attention_inputs, gradients
 from programs import equations, scratch, traced_step
 
 import zoo
-from zoo.layers import kernels, ring
+from zoo.kernels import attention as kernels
+from zoo.layers import ring
 
 
 @pytest.mark.parametrize(("devices", "packed"), [(3, False), (4, True)])
 def test_ring_attention_is_plain_attention_both_ways(devices, packed, monkeypatch):
-    monkeypatch.setattr(ring, "TILE", 2)
+    monkeypatch.setattr(ring, "RING_TILE", 2)
     q, k, v, dy, segments = attention_inputs(48, packed)
     mesh, spec = jax.sharding.Mesh(jax.devices()[:devices], "cp"), jax.P(None, "cp")
 

@@ -9,21 +9,22 @@ import pytest
 from flax import nnx
 
 import zoo
+from zoo.commands import auto
+from zoo.commands.verification import RECORDER, recorded
 from zoo.data import Tokenizer
 from zoo.data.formats.base import Reading
 from zoo.data.texts import Mix
 from zoo.sharding.stages import in_order, to_live
 from zoo.sharding.variables import assign, initialize, values
-from zoo.sources import Source
-from zoo.verification import RECORDER, recorded
+from zoo.sources.source import Source
 
 TINY = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 200, "seq_len": 16}
 TINY_MIXER = {"layers": 2, "width": 32, "image_size": 16, "patch_size": 4}
 
 
-def abstract(preset="ddp", devices=None, dtype=None, name="gpt-nano", **config):
+def abstract(preset="ddp", devices=None, dtype=None, name="gpt-nano", build=None, **config):
     devices = jax.devices()[:devices] if isinstance(devices, int) else devices
-    return Source.find(name, config).abstract(preset, devices=devices, dtype=dtype)
+    return auto.abstract(Source.find(name, config, build=build), preset, devices=devices, dtype=dtype)
 
 
 def tiny(preset="ddp", devices=None, name="gpt-nano", **config):

@@ -8,7 +8,7 @@ from helpers import abstract, assert_same_gradients, gradients, make_batch, nois
 from programs import equations, traced_step
 
 import zoo
-from zoo.layers import grouped
+from zoo.kernels import grouped
 from zoo.sharding.variables import abstract_model, assign, values
 
 WIDTH, EXPERTS = 16, 8

@@ -21,8 +21,8 @@ import zoo
 from zoo.checkpoints import folders
 from zoo.checkpoints.checksums import checksums
 from zoo.cli import main
-from zoo.training import lock
-from zoo.training.folder import RunFolder
+from zoo.commands.train import lock
+from zoo.commands.train.folder import RunFolder
 
 
 def command(corpus, out, *more):

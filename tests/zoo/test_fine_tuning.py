@@ -26,7 +26,8 @@ from programs import collectives
 import zoo
 from zoo.cli import main
 from zoo.models.adapters import LoRA, attach
-from zoo.sharding.variables import assign, matching, values
+from zoo.sharding.patterns import matching
+from zoo.sharding.variables import assign, values
 
 
 def adapted(*arguments, **config):
@@ -91,7 +92,8 @@ def test_frozen_weights_stay_and_have_no_optimizer_state():
 
 
 def test_a_glob_is_not_read_as_a_regular_expression_too():
-    assert matching(["blocks/mlp/*"], ["blocks/mlp/up", "blocks/mlp_norm/scale"], "path") == {"blocks/mlp/up"}
+    depths = {"blocks/mlp/up": 4, "blocks/mlp_norm/scale": 4}
+    assert matching(["blocks/mlp/*"], depths, "path") == {"blocks/mlp/up": None}
 
 
 def test_no_gradient_of_a_frozen_weight_is_reduced():

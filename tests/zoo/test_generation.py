@@ -7,8 +7,8 @@ from helpers import tiny
 
 import zoo
 from zoo.cli import main
+from zoo.decoding.loop import call_with_cache, for_decoding
 from zoo.decoding.sampling import Sampler
-from zoo.layers.stack import unstack
 from zoo.sharding.variables import variables
 
 PROMPTS = [[5, 9, 1, 77, 3], [8], [150, 2, 2]]
@@ -46,8 +46,8 @@ def test_cached_decoding_of_unequal_prompts_equals_uncached_one_by_one(name, pre
 
 def test_the_cache_is_split_by_rows_and_heads():
     model, ids = tiny("dp=2,tp=4"), np.zeros((4, 8), np.int32)
-    begin = jax.jit(lambda model, blocks: model._begin(blocks, ids, ids[:, 0], 64)[1])
-    keys = begin(model, unstack(model.blocks))[0].keys
+    begin = jax.jit(lambda model: call_with_cache(model, ids, ids[:, 0], np.int32(7), 64, None)[1])
+    keys = begin(for_decoding(model))[0][0].keys
     assert keys.addressable_shards[0].data.shape == (2, 1, 64, 8)
 
 

@@ -16,7 +16,7 @@ from helpers import (
 )
 
 import zoo
-from zoo.layers import kernels
+from zoo.kernels import attention as kernels
 
 pytestmark = pytest.mark.gpu
 

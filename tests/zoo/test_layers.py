@@ -10,7 +10,8 @@ from helpers import assert_same_gradients, attention_inputs, gradients, make_bat
 
 import zoo
 from zoo import layers
-from zoo.layers import grouped, kernels
+from zoo.kernels import attention as kernels
+from zoo.kernels import grouped
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -107,9 +108,9 @@ def test_a_head_in_tiles_gives_the_whole_heads_gradients(preset, microbatches, m
 
     batch, types = make_batch(vocab=129), preset.count("param_dtype") * ",param_dtype=bfloat16"
     expected = gradients(model(f"ddp{types}", 1), batch)
-    monkeypatch.setattr("zoo.layers.loss.WHOLE_TABLE_BYTES", 0)
-    monkeypatch.setattr("zoo.layers.loss.CHUNK_BYTES", {"cpu": 1})
-    monkeypatch.setattr("zoo.layers.loss.LEAST_ROWS", 64)
+    monkeypatch.setattr("zoo.kernels.loss.WHOLE_TABLE_BYTES", 0)
+    monkeypatch.setattr("zoo.kernels.loss.CHUNK_BYTES", {"cpu": 1})
+    monkeypatch.setattr("zoo.kernels.loss.LEAST_ROWS", 64)
     monkeypatch.delattr("zoo.layers.embedding.Vocabulary.cross_entropy")
     assert_same_gradients(gradients(model(preset), batch, microbatches=microbatches), expected)
 

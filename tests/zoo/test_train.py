@@ -13,7 +13,7 @@ from jobs import contents, metrics
 
 import zoo
 from zoo.cli import main
-from zoo.training.setup import prepare
+from zoo.commands.train.setup import prepare
 
 SMALL = ["--set", "layers=1", "width=32", "--set", "seq_len=16", "dropout=0.1", "--batch-size", "8"]
 
@@ -156,7 +156,7 @@ def test_a_mistake_is_named_before_anything_is_compiled_or_written(
     corpus, tmp_path, monkeypatch, capsys, flags, message
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("zoo.sources.Source.fill", None)
+    monkeypatch.setattr("zoo.sources.source.Source.fill", None)
     (tmp_path / "empty.txt").touch()
     (tmp_path / "typo.toml").write_text("stepz = 3")
     np.full(1000, 300, "<u2").tofile("large-ids.bin")

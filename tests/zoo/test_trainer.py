@@ -7,9 +7,9 @@ from flax import nnx
 from helpers import abstract, gradients, make_batch, noise, relative_error, tiny, weights_of
 
 import zoo
-from zoo.compilation import step_options
 from zoo.planning.collectives import KINDS
 from zoo.planning.hlo import Module
+from zoo.runtime.compilation import step_options
 from zoo.sharding.presets import PRESETS
 from zoo.sharding.stages import to_live
 from zoo.sharding.variables import values
@@ -185,6 +185,6 @@ def test_muon_orthogonalizes_each_layer_and_expert_and_leaves_the_rest_to_adamw(
 
 def test_the_step_leaves_out_compiler_options_that_are_unknown_or_set_by_the_user(monkeypatch):
     options = {"xla_no_such_option": True, "xla_cpu_ftz": True, "xla_backend_optimization_level": 1}
-    monkeypatch.setattr("zoo.compilation.OPTIONS", {"cpu": options})
+    monkeypatch.setattr("zoo.runtime.compilation.OPTIONS", {"cpu": options})
     monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
     assert step_options.__wrapped__(zoo.layout_of(abstract()).mesh) == {"xla_cpu_ftz": True}

@@ -11,9 +11,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from zoo.checkpoints.retries import patiently
-from zoo.cluster.lockstep import on_first, together
 from zoo.errors import ZooError
 from zoo.files import PathLike
+from zoo.runtime.lockstep import on_first, together
 
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 COMMITTED = "commit_success.txt"  # a bucket cannot rename a folder, so there this file marks a whole checkpoint

@@ -15,7 +15,7 @@ from etils import epath
 from flax import nnx
 
 from zoo.checkpoints.folders import STEPS, absolute, is_finished, listing
-from zoo.checkpoints.reader import RANDOM, WEIGHTS, check_shapes, key_path, read_tree, with_orbax
+from zoo.checkpoints.reader import RANDOM, WEIGHTS, key_path, read_tree, weight_shapes, with_orbax
 from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.models.provenance import Provenance
@@ -71,11 +71,21 @@ class PlainCheckpoint:
         """A path that names just the weights that this model gets."""
         return str(self.path / self._prefix(model)).removesuffix("/")
 
-    def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
-        self._match(model, fresh)
+    def config_fields(self) -> dict[str, Any]:
+        return {}
+
+    def shapes(self, model: nnx.Module) -> dict[str, tuple[int, ...]]:
+        """It does not tell a vocabulary's padding from its rows, so a table of the model's shape is taken to fit."""
+        arrays, unpadded, random = values(model, WEIGHTS), weight_shapes(model), values(model, RANDOM)
+        tops = {path.partition("/")[0] for path in arrays}
+        return {
+            path: unpadded[path] if path in arrays and leaf.shape == arrays[path].shape else leaf.shape
+            for path, leaf in self._match(model).items()
+            if path not in random and (path.partition("/")[0] in tops or not _is_training_state(path))
+        }
 
     def read_weights(self, model: nnx.Module, like: Mapping[str, Any]) -> dict[str, jax.Array]:
-        leaves = self._match(model, values(model, WEIGHTS).keys() - like.keys())
+        leaves = self._match(model)
         arrays: dict[str, jax.Array] = {}
         for tree, structure in self._structures.items():
             if theirs := {path: leaves[path].path for path in like if leaves[path].tree == tree}:
@@ -96,21 +106,12 @@ class PlainCheckpoint:
             for keys, x in jax.tree.leaves_with_path(self._structures[tree])
         }
 
-    def _match(self, model: nnx.Module, fresh: Collection[str]) -> dict[str, Leaf]:
-        """Where each of the model's weights is. Anything missing or left over is refused, unless it is `fresh`."""
+    def _match(self, model: nnx.Module) -> dict[str, Leaf]:
+        """By the model's paths: all that lies where its weights do."""
         wanted, prefix = values(model, WEIGHTS), self._prefix(model)
         found = self._under(prefix)
         for sibling in self._siblings(prefix, wanted.keys() - found.keys()):
             found = {**self._under(sibling), **found}
-        tops = {path.partition("/")[0] for path in wanted}
-        ignored = {*values(model, RANDOM), *fresh}
-        shapes = {
-            path: leaf.shape
-            for path, leaf in found.items()
-            if path not in ignored and (path.partition("/")[0] in tops or not _is_training_state(path))
-        }
-        expected = {path: x.shape for path, x in wanted.items() if path not in fresh}
-        check_shapes(self.taken(model), "weights", shapes, expected)
         return found
 
     def _prefix(self, model: nnx.Module) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -12,22 +12,19 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
-from zoo.checkpoints.base import locate, open_base
+from zoo.checkpoints.base import Arrays, Opener, Shapes, locate
 from zoo.checkpoints.checksums import checksums, digest
 from zoo.checkpoints.folders import STEPS, absolute, is_finished, listing, read_file, saved_steps, step_path
 from zoo.checkpoints.retries import brief, patiently
-from zoo.cluster.lockstep import spans_hosts, together
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import DamagedError, ZooError
 from zoo.files import PathLike
 from zoo.models.provenance import Provenance
+from zoo.runtime.lockstep import spans_hosts, together
 from zoo.sharding.variables import is_key, layout_of, values
 
 FORMAT = 1
 T = TypeVar("T")
-
-Arrays = Mapping[str, Any]  # by path
-Shapes = Mapping[str, Sequence[int]]
 
 
 def _is_random(path: Any, variable: Any) -> bool:
@@ -39,8 +36,15 @@ RANDOM, WEIGHTS = _is_random, nnx.Not(_is_random)  # a model's variables, by the
 
 def weight_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
     """Without padding, so that two vocabularies that pad to the same size are still told apart."""
-    params = layout_of(model).params
-    return {path: params[path].unpadded if path in params else x.shape for path, x in values(model, WEIGHTS).items()}
+    shapes = {path: x.shape for path, x in values(model, WEIGHTS).items()}
+    for path, placement in layout_of(model).params.items():
+        if shapes[path] != placement.shape:
+            raise ZooError(
+                f"{path} was placed with the shape {placement.shape}, and now has {shapes[path]}. To change a shape, "
+                "load the model with that config and warm_start=True."
+            )
+        shapes[path] = placement.unpadded
+    return shapes
 
 
 def on_this_host() -> ocp.options.MultiprocessingOptions:
@@ -55,22 +59,23 @@ class Checkpoint:
 
     path: epath.Path
     meta: dict[str, Any]
+    open_base: Opener | None = None  # for the weights that a LoRA checkpoint leaves out
 
     @classmethod
-    def open(cls, source: PathLike) -> "Checkpoint":
+    def open(cls, source: PathLike, open_base: Opener | None = None) -> "Checkpoint":
         """The checkpoint at `source`, or the latest one if that is a run folder."""
         path = absolute(source)
         if steps := saved_steps(path):
-            return cls.at(step_path(path, steps[-1]))
+            return cls.at(step_path(path, steps[-1]), open_base)
         if not (path / "meta").is_dir():
             state = "holds no finished checkpoint" if path.exists() else "does not exist"
             raise ZooError(f"{os.fspath(source)} {state}. Give a run folder, or one of the folders in its {STEPS}/.")
         if not is_finished(path):
             raise ZooError(f"{path} is a save that was never finished. Give the run folder to get the last whole one.")
-        return cls.at(path)
+        return cls.at(path, open_base)
 
     @classmethod
-    def at(cls, path: epath.Path) -> "Checkpoint":
+    def at(cls, path: epath.Path, open_base: Opener | None = None) -> "Checkpoint":
         meta = _read_json(path / "meta")
         stored = meta.pop("digest", None)
         flipped = stored == digest({**meta, "format": FORMAT})  # then the number itself is the damage
@@ -80,7 +85,7 @@ class Checkpoint:
             )
         if stored != digest(meta):
             raise DamagedError(f"{path / 'meta'} is damaged, or is not the zoo's: it does not match its checksum.")
-        return cls(path, meta)
+        return cls(path, meta, open_base)
 
     @staticmethod
     def is_at(source: PathLike) -> bool:
@@ -93,7 +98,8 @@ class Checkpoint:
 
     def provenance(self) -> Provenance:
         address = locate(self.meta["base"], self.path) if self.meta["base"] else str(self.path)
-        return Provenance.of(address, self.meta["original"], self.classes())
+        provenance = Provenance.of(address, self.meta["original"], self.classes())
+        return dataclasses.replace(provenance, new=tuple(self.meta.get("new", ())))
 
     def tokenizer(self) -> Tokenizer | None:
         if not self.meta["tokenizer"]:
@@ -106,11 +112,11 @@ class Checkpoint:
     def check(self, group: str, shapes: Shapes) -> None:
         check_shapes(self.path, group, self.meta["shapes"].get(group, {}), shapes)
 
-    def check_weights(self, model: nnx.Module, fresh: tuple[str, ...] = ()) -> None:
-        """Those in `fresh` will not be read, so they may differ."""
-        shapes = weight_shapes(model)
-        saved = {**self.meta["shapes"].get("weights", {}), **{path: shapes[path] for path in fresh}}
-        check_shapes(self.path, "weights", saved, shapes)
+    def config_fields(self) -> dict[str, Any]:
+        return (self.meta["model"] or {}).get("config", {})
+
+    def shapes(self, model: nnx.Module) -> Shapes:
+        return self.meta["shapes"].get("weights", {})
 
     def read_weights(self, model: nnx.Module, like: Arrays) -> dict[str, jax.Array]:
         try:
@@ -131,8 +137,13 @@ class Checkpoint:
         if not like:
             return {}
         address = locate(self.meta["base"], self.path)
+        assert self.open_base is not None
         try:
-            arrays = open_base(address, model)(self._as_stored("weights", like))
+            with together(spans_hosts(like)):
+                base = self.open_base(address)
+                there = {path: shape for path, shape in base.shapes(model).items() if path in like}
+                check_shapes(address, "weights", there, {path: self.shapes(model)[path] for path in like})
+            arrays = base.read_weights(model, self._as_stored("weights", like))
             found, _ = checksums(arrays)
             with together(spans_hosts(arrays)):
                 if wrong := [path for path in like if found[path] != self.meta["checksums"]["weights"][path]]:
@@ -223,8 +234,11 @@ def check_shapes(where: object, group: str, saved: Shapes, shapes: Shapes) -> No
     ]
     if wrong:
         listed = "".join(wrong[:4]) + (f"\n  and {len(wrong) - 4} more" if len(wrong) > 4 else "")
-        remedy = "It must hold each parameter and statistic of this model, in the same shape, and no other."
-        if group != "weights":
+        remedy = "It must hold each parameter and statistic of this model, in the same shape, and no other.\n"
+        remedy += "To load what fits and start the rest anew, add warm_start=True, or --warm-start."
+        if group == "files":
+            remedy = "The weight files must hold what the config.json beside them describes, and nothing else."
+        elif group != "weights":
             remedy = "To resume, use the same optimizer and dropout; to start from its weights alone, use zoo.load."
         raise ZooError(f"The checkpoint {where} does not fit ({group}):{listed}\n{remedy}")
 

@@ -15,17 +15,17 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx, traverse_util
 
-from zoo.checkpoints.base import Base
+from zoo.checkpoints.base import Arrays, Base, Opener
 from zoo.checkpoints.checksums import checksums, digest
 from zoo.checkpoints.folders import STEPS, check_name, check_writable, what_is_saved
-from zoo.checkpoints.reader import FORMAT, WEIGHTS, Arrays, on_this_host, weight_shapes
+from zoo.checkpoints.reader import FORMAT, WEIGHTS, on_this_host, weight_shapes
 from zoo.checkpoints.retries import brief
-from zoo.cluster.lockstep import exchange, raise_together, spans_hosts
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.models.adapters import lora_of
+from zoo.models.changes import describe_model
 from zoo.models.provenance import provenance_of
-from zoo.models.registry import describe_model, is_zoo_model
+from zoo.runtime.lockstep import exchange, raise_together, spans_hosts
 from zoo.sharding.stages import in_order
 from zoo.sharding.variables import layout_of, values
 
@@ -36,9 +36,9 @@ FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)  # those refuse 
 class Writer:
     """Writes one checkpoint at a time. Every process that holds shards must call `start` and `wait`."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_base: Opener) -> None:
         self._saving: concurrent.futures.Future[None] | None = None
-        self._shared, self._base = False, Base()
+        self._shared, self._base = False, Base(open_base)
 
     def start(
         self,
@@ -55,7 +55,7 @@ class Writer:
         groups["weights"] = {**values(model, WEIGHTS), **groups.get("weights", {})}
         groups = {name: in_order(layout_of(model), arrays) for name, arrays in groups.items()}
         self._shared = spans_hosts(groups)
-        tokenizer = tokenizer or (model.tokenizer if is_zoo_model(model) else None)  # type: ignore[attr-defined]
+        tokenizer = tokenizer or _own_tokenizer(model)
         items = _items(
             model,
             groups,
@@ -114,6 +114,11 @@ class Writer:
             raise_together(saving.exception() if saving.done() else None, self._shared)  # type: ignore[arg-type]
 
 
+def _own_tokenizer(model: nnx.Module) -> Tokenizer | None:
+    found = layout_of(model).tokenizer
+    return found if isinstance(found, Tokenizer) else None
+
+
 def _items(
     model: nnx.Module,
     groups: Mapping[str, Arrays],
@@ -125,6 +130,8 @@ def _items(
     if broken := sorted(set(sums["weights"][1]) & set(values(model, nnx.Param))):
         raise ZooError(f"{broken[0]} holds NaN or infinity, so this checkpoint was not saved.")
     shapes = {name: {path: x.shape for path, x in arrays.items()} for name, arrays in groups.items()}
+    lora = lora_of(model)
+    held = in_base(sums["weights"][0])
     meta = {
         "format": FORMAT,
         "model": describe_model(model),
@@ -132,8 +139,9 @@ def _items(
         "types": {name: {path: x.dtype.name for path, x in arrays.items()} for name, arrays in groups.items()},
         "checksums": {name: totals for name, (totals, _) in sums.items()},
         "tokenizer": tokenizer and digest(tokenizer),
-        "lora": (settings := lora_of(model)) and dataclasses.asdict(settings),
-        "base": (held := in_base(sums["weights"][0])),
+        "lora": lora and dataclasses.asdict(lora),
+        "base": held,
+        "new": provenance_of(model).new if lora else (),
         "original": provenance_of(model).original,
         **facts,
         "classes": facts.get("classes") or provenance_of(model).classes,

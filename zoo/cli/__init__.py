@@ -1,25 +1,28 @@
 """The `zoo` command: it parses, calls the library and prints."""
 
+import contextlib
+import functools
 import io
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from zoo.cli import commands, hosts, parsing
 from zoo.cli.flags import Bench, HostFlags, Train
-from zoo.cluster.local import run_as_hosts
-from zoo.cluster.output import printable
-from zoo.cluster.versions import mismatch_explained
-from zoo.cpu import cpu_only, tune_cpu
 from zoo.errors import ZooError
 from zoo.planning.chips import GPU_SHARE
+from zoo.runtime.cpu import cpu_only, tune_cpu
+from zoo.runtime.local import run_as_hosts
+from zoo.runtime.output import printable
+from zoo.runtime.versions import mismatch_explained
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path that the terminal cannot show must not end a run
     try:
-        with mismatch_explained():
+        with mismatch_explained(), _plain_warnings():
             return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (ZooError, OSError) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
@@ -27,9 +30,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         status = 130
-    if launch := sys.modules.get("zoo.cluster.launch"):
+    if launch := sys.modules.get("zoo.runtime.launch"):
         launch.leave_soon(status)
     return status
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Each once, and without the line of source that Python would add."""
+
+    @functools.cache
+    def say(text: str) -> None:
+        print(f"warning: {printable(text)}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(str(message))
+        yield
 
 
 def _run(arguments: list[str]) -> int:

@@ -12,15 +12,19 @@ from zoo.cli.flags import Bench, Eval, Export, Generate, List, Plan, Predict, Pr
 from zoo.cli.hosts import prints
 from zoo.cli.parsing import overrides
 from zoo.cli.tables import Rows, bench_table, plan_table, table, verify_table
-from zoo.cluster.output import forgiving_output, printable
+from zoo.commands.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
+from zoo.models.custom import import_module
 from zoo.models.registry import MODELS
-from zoo.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
+from zoo.runtime.output import forgiving_output, printable
 from zoo.sharding.presets import AUTO, PRESETS
 
 
 def run(command: Any) -> int:
-    if ":" in getattr(command, "source", ""):
-        sys.path.append(os.getcwd())  # for package.module:factory; last, so that it shadows nothing
+    plugin = getattr(command, "plugin", None)
+    if plugin or getattr(command, "build", None) or ":" in getattr(command, "source", ""):
+        sys.path.append(os.getcwd())  # for the user's modules; last, so that it shadows nothing
+    if plugin:
+        import_module(plugin.removesuffix(".py"))
     actions: dict[type, Any] = {
         List: _list,
         Train: _train,
@@ -65,7 +69,7 @@ def _predict(command: Predict) -> int:
 
 def _train(command: Train) -> int:
     options = {name: value for name, value in _options(command, TrainOptions).items() if name in command.stated}
-    last = zoo.train(command.source, set=overrides(command.set), quiet=command.json, **options)
+    last = zoo.train(command.source, set=overrides(command), quiet=command.json, **options)
     if command.json:
         with forgiving_output():
             print(json.dumps(last))
@@ -73,7 +77,7 @@ def _train(command: Train) -> int:
 
 
 def _eval(command: Eval) -> int:
-    result = zoo.evaluate(command.source, set=overrides(command.set), **_options(command, EvalOptions))
+    result = zoo.evaluate(command.source, set=overrides(command), **_options(command, EvalOptions))
     return _report(result, command.json)
 
 
@@ -99,9 +103,9 @@ def _report(result: dict[str, Any], as_json: bool) -> int:
 
 
 def _generate(command: Generate) -> int:
-    from zoo.compilation import compilation_cache
+    from zoo.runtime.compilation import compilation_cache
 
-    prompts = [text for group in command.prompt for text in group] or [""]
+    prompts = list(command.prompt) or [""]
     names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "chat", "tokenizer")
     options, streams = {name: getattr(command, name) for name in names}, len(prompts) == 1 and not command.json
     unprinted = [""] if command.chat else prompts[:1]
@@ -112,7 +116,7 @@ def _generate(command: Generate) -> int:
         print(shown((unprinted.pop() if unprinted else "") + piece), end="", flush=True)
 
     with compilation_cache():
-        model = _trained(command.source, command.preset, command.pretrained, dtype=command.dtype)
+        model = _trained(command, dtype=command.dtype)
         results = zoo.generate(model, prompts, **options, stream=show if streams else None)
     if command.json:
         print(
@@ -127,12 +131,12 @@ def _generate(command: Generate) -> int:
 
 
 def _export(command: Export) -> int:
-    from zoo.cluster.lockstep import on_first
     from zoo.hub.exporting import check_target
+    from zoo.runtime.lockstep import on_first
 
     folder = check_target(command.out, command.dtype)  # before the weights are read
     zoo.export(
-        _trained(command.source, command.preset, command.pretrained),
+        _trained(command),
         folder,
         dtype=command.dtype,
         tokenizer=command.tokenizer,
@@ -145,10 +149,16 @@ def _export(command: Export) -> int:
     return 0
 
 
-def _trained(source: str, preset: str, pretrained: bool = False, **options: Any) -> Any:
-    if source in MODELS and not pretrained:
-        raise zoo.ZooError(f"{source} has random weights. Give a run folder or hf:org/name, or add --pretrained.")
-    return zoo.load(source, preset, pretrained=pretrained, **options)
+def _trained(command: Generate | Export, **options: Any) -> Any:
+    from zoo.commands.loading import filled
+    from zoo.sources.source import Source
+
+    source = Source.find(command.source, overrides(command), command.checkpoint, command.pretrained, command.build)
+    if source.checkpoint is None:
+        raise zoo.ZooError(
+            f"{command.source} has random weights. Give a run or hf:org/name, or add --pretrained or --checkpoint."
+        )
+    return filled(source, command.preset, **options)
 
 
 def _bench(command: Bench) -> int:
@@ -159,7 +169,7 @@ def _bench(command: Bench) -> int:
 def _plan(command: Plan) -> int:
     if command.compile:
         print("Compiling may take minutes.", file=sys.stderr)
-    rows = zoo.plan(command.source, set=overrides(command.set), **_options(command, PlanOptions))
+    rows = zoo.plan(command.source, set=overrides(command), **_options(command, PlanOptions))
     if command.json:
         print(json.dumps(rows, indent=2))
     else:
@@ -178,7 +188,7 @@ def _by_preset(command: Any, action: Any, options: Any, show: Callable[[str, Row
         if prints():
             print(f"{row['preset']}: {'cannot run' if row['reason'] else 'done'}", file=sys.stderr)
 
-    rows = action(command.source, set=overrides(command.set), on_row=done, **_options(command, options))
+    rows = action(command.source, set=overrides(command), on_row=done, **_options(command, options))
     ran = [row for row in rows if not row["reason"]]
     if command.json:
         print(json.dumps(rows, indent=2))

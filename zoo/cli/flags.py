@@ -3,15 +3,17 @@
 import dataclasses
 from typing import Annotated, Any
 
-from tyro.conf import Positional, Suppress, UseAppendAction, arg
+from tyro.conf import Positional, Suppress, arg
 
-from zoo.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
+from zoo.commands.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class List:
     """Show the models and the presets."""
 
+    plugin: Annotated[str | None, arg(metavar="MODULE")] = None
+    """Import this module first, for the models or architectures that it registers."""
     json: bool = False
     """Print JSON alone on standard output."""
 
@@ -26,6 +28,8 @@ class HostFlags:
     """How many processes the job has."""
     process_id: int | None = None
     """Which one this is, from 0."""
+    plugin: Annotated[str | None, arg(metavar="MODULE")] = None
+    """Import this module first, for the models or architectures that it registers."""
     json: bool = False
     """Print JSON alone on standard output."""
 
@@ -34,10 +38,11 @@ class HostFlags:
 class ModelFlags(HostFlags):
     source: Annotated[Positional[str], arg(metavar="SOURCE")] = "gpt-nano"
     """A name from `zoo list`, a run, checkpoint or Hugging Face folder, hf:org/name, or package.module:factory."""
-    set: Annotated[UseAppendAction[list[list[str]]], arg(metavar="KEY=VALUE")] = dataclasses.field(default_factory=list)
+    set: Annotated[tuple[str, ...], arg(metavar="KEY=VALUE")] = ()
     """Override fields of the model's config, like --set layers=2 dropout=0.1."""
     config: Annotated[str | None, arg(metavar="FILE.toml")] = None
     """Read options from a file, with the model's fields in its [set] table. Flags win."""
+    set_in_file: Suppress[dict[str, Any]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,12 +89,26 @@ class Predict(HostFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Generate(HostFlags):
+class TrainedFlags(HostFlags):
+    """How `generate` and `export` find their model."""
+
+    pretrained: bool = False
+    """Give a name like gpt-small its original's weights."""
+    checkpoint: str | None = None
+    """The weights, where the source is a name or package.module:factory."""
+    build: str | None = None
+    """package.module:name of a class or function that builds the model from its config, in a way of its own."""
+    set: Annotated[tuple[str, ...], arg(metavar="KEY=VALUE")] = ()
+    """Override fields of the model's config."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generate(TrainedFlags):
     """Continue prompts. It is greedy unless --temperature, --top-k or --top-p is given."""
 
     source: Annotated[Positional[str], arg(metavar="SOURCE")]
     """A run, checkpoint or Hugging Face folder, hf:org/name, or a name with --pretrained."""
-    prompt: Annotated[UseAppendAction[list[list[str]]], arg(metavar="TEXT")] = dataclasses.field(default_factory=list)
+    prompt: Annotated[tuple[str, ...], arg(metavar="TEXT")] = ()
     """One or more texts to continue. Default: an empty one."""
     max_new_tokens: int = 100
     """The most tokens to add to each."""
@@ -105,8 +124,6 @@ class Generate(HostFlags):
     """Take each prompt for a user's message, and put it through the chat template."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
-    pretrained: bool = False
-    """Give a name like gpt-small its original's weights."""
     preset: str = "tp"
     """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
     dtype: str | None = None
@@ -114,7 +131,7 @@ class Generate(HostFlags):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Export(HostFlags):
+class Export(TrainedFlags):
     """Write a model as one folder for transformers or timm, with any adapters merged."""
 
     source: Annotated[Positional[str], arg(metavar="RUN")]
@@ -125,8 +142,6 @@ class Export(HostFlags):
     """Round the weights to bfloat16 or float16. Default: the type they came in if that is exact, or else float32."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
-    pretrained: bool = False
-    """Give a name like gpt-small its original's weights."""
     preset: str = "fsdp"
     """How the weights are held meanwhile. It does not change the files."""
 
@@ -144,6 +159,17 @@ class Prepare(ReadOptions):
     json: bool = False
     """Print JSON alone on standard output."""
 
+
+# For `zoo train --help`. Any flag that is not named here stands under the last.
+TRAIN_TOPICS = {
+    "model": "set build plugin",
+    "fine-tuning": "pretrained checkpoint warm_start lora lora_alpha freeze",
+    "data": "data val_data tokenizer chat_template field encoding skip_broken crop flip",
+    "batch and placement": "preset batch_size seq_len microbatches dtype param_dtype chips",
+    "optimizer": "steps optimizer lr warmup schedule cooldown weight_decay clip max_skipped",
+    "hosts": "simulate coordinator num_processes process_id",
+    "run and output": "",
+}
 
 COMMANDS: dict[str, Any] = {
     "list": List,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import zoo
 from zoo.cli.flags import HostFlags
-from zoo.cluster.local import end_with_launcher
+from zoo.runtime.local import end_with_launcher
 
 
 def simulated(flags: HostFlags) -> tuple[int, int | None]:

@@ -2,22 +2,28 @@
 
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from flax import nnx
 
-from zoo.cluster.lockstep import exchange
 from zoo.data.batch import check_length, check_tokens
 from zoo.data.chat import render, stop_tokens
 from zoo.data.formats.streams import bad_text
 from zoo.data.tokenizer import Tokenizer
-from zoo.decoding.loop import Decoding
+from zoo.decoding.loop import CachedDecoding, Settings, for_decoding
 from zoo.decoding.sampling import Sampler
+from zoo.decoding.uncached import UncachedDecoding, cache_obstacle
 from zoo.errors import ZooError, check_int, check_seed
 from zoo.files import PathLike
-from zoo.loading import load
-from zoo.models.decoder import Decoder
+from zoo.models.changes import has_only_tested_parts
+from zoo.models.provenance import provenance_of
+from zoo.runtime.lockstep import exchange
+from zoo.sharding.variables import layout_of
+from zoo.sources.inputs import Inputs
+from zoo.sources.source import Source
 
 
 def generate(
@@ -36,36 +42,64 @@ def generate(
 ) -> Any:
     """What follows each prompt: text for text, and a list of ids for ids. One prompt gives one result, a list a list.
 
-    `model` is a decoder, or a source for `zoo.load`. It is greedy unless `temperature`, `top_k` or `top_p` is given. A
-    row ends before any id in `stop`, by default the model's end-of-text. With `chat`, a text is a user's message.
-    `stream(row, piece)` is called as the results grow.
+    `model` gives logits for tokens, or is a source for `zoo.load`. It is greedy unless `temperature`, `top_k` or
+    `top_p` is given. A row ends before any id in `stop`, by default the model's end-of-text. With `chat`, a text is a
+    user's message. `stream(row, piece)` is called as the results grow.
     """
     sampler, seed = Sampler.of(temperature, top_k, top_p), check_seed(seed)
     check_int("max_new_tokens", max_new_tokens, least=0)
-    model = load(model) if isinstance(model, str | os.PathLike) else model
-    if not isinstance(model, Decoder):
-        raise ZooError(f"Generation needs one of the zoo's decoders, not a {type(model).__name__}.")
+    if isinstance(model, str | os.PathLike):
+        source = Source.find(model, {})
+        model = source.fill(source.abstract("ddp"))
+    layout = layout_of(model)
+    inputs = Inputs.of(type(model).__name__, model)
+    context, vocab_size = inputs.seq_len, inputs.outputs
+    if context is None:
+        raise ZooError(f"Generation needs a model of text, and this {type(model).__name__} takes images.")
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if not isinstance(prompts, str) and not (isinstance(prompts, Sequence) and prompts):
         raise ZooError(f"Give a text, a list of token ids, or a list of either; found {prompts!r:.80}.")
     single = isinstance(prompts, str) or isinstance(prompts[0], numbers.Integral)
     prompts = [prompts] if single else list(prompts)
     texts = any(isinstance(prompt, str) for prompt in prompts)
-    tokenizer = model.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
-    if texts and tokenizer is None and model.config.vocab_size != (tokenizer := Tokenizer()).vocab_size:
-        raise ZooError("This model has no tokenizer. Name one with tokenizer= or --tokenizer, or give token ids.")
-    rows = [_ids(model, prompt, tokenizer, chat) for prompt in prompts]
-    stops = (
-        _stops(model, tokenizer)
-        if stop is None
-        else [check_int("A stop token", x, least=0) for x in np.ravel(stop).tolist()]
-    )
-    known = min(model.config.vocab_size, tokenizer.vocab_size) if texts and tokenizer else model.config.vocab_size
+    tokenizer = layout.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
+    if texts and tokenizer is None:
+        tokenizer = Tokenizer()
+        if vocab_size != tokenizer.vocab_size:
+            raise ZooError("This model has no tokenizer. Name one with tokenizer= or --tokenizer, or give token ids.")
+    rows = [_ids(prompt, tokenizer, chat, vocab_size, context) for prompt in prompts]
+    if stop is None:
+        stops = _stops(model, tokenizer)
+    else:
+        stops = [check_int("A stop token", x, least=0) for x in np.ravel(stop).tolist()]
+    known = min(vocab_size, tokenizer.vocab_size) if texts and tokenizer else vocab_size
     outputs = [
         _Output(ids, tokenizer if isinstance(prompt, str) else None) for ids, prompt in zip(rows, prompts, strict=True)
     ]
-    _fill(Decoding(model, sampler, stops, seed, known), outputs, model.config.seq_len, max_new_tokens, stops, stream)
+    settings = Settings(layout, sampler, tuple(stops), known)
+    decoding = _decoding(model, settings, seed, context, longest=max(map(len, rows)) + max_new_tokens)
+    _fill(decoding, settings, outputs, context, max_new_tokens, stream)
     return outputs[0].result() if single else [output.result() for output in outputs]
+
+
+Decoding = CachedDecoding | UncachedDecoding
+
+
+def _decoding(model: nnx.Module, settings: Settings, seed: int, context: int, longest: int) -> Decoding:
+    model = nnx.clone(model)
+    model.eval()
+    unstacked = for_decoding(model)
+    obstacle = (
+        None if has_only_tested_parts(model) else cache_obstacle(model, unstacked, settings, min(context, longest))
+    )
+    if obstacle is None:
+        return CachedDecoding(unstacked, settings, seed)
+    warnings.warn(
+        f"This {type(model).__name__} is run on the whole text for each token, which is slow, because {obstacle}. "
+        "A layer that looks at earlier tokens can keep a cache through zoo.layers.decoding_step().",
+        stacklevel=3,
+    )
+    return UncachedDecoding(model, settings, seed, context)
 
 
 class _Output:
@@ -88,9 +122,10 @@ class _Output:
         return piece
 
 
-def _fill(decoding: Decoding, outputs: list[_Output], context: int, most: int, stops: list[int], stream: Any) -> None:
+def _fill(decoding: Decoding, settings: Settings, outputs: list[_Output], context: int, most: int, stream: Any) -> None:
     """A row that has filled the model's context starts again from the latter half of it."""
-    stride = 1 if any(exchange(bool(stream), decoding.layout.spans_hosts)) else None
+    stops = settings.stops
+    stride = 1 if any(exchange(bool(stream), settings.layout.spans_hosts)) else None
     while most and not all(output.ended for output in outputs):
         windows = [(o.prompt + o.new)[-(context + 1) // 2 :] if o.new else o.prompt for o in outputs]
         room = [context + 1 - len(window) for window in windows]
@@ -103,20 +138,20 @@ def _fill(decoding: Decoding, outputs: list[_Output], context: int, most: int, s
                     stream(row, unsent)
 
 
-def _ids(model: Decoder, prompt: Any, tokenizer: Any, chat: bool) -> list[int]:
+def _ids(prompt: Any, tokenizer: Any, chat: bool, vocab_size: int, context: int) -> list[int]:
     if isinstance(prompt, str) and bad_text(prompt):
         raise ZooError(f"The prompt {prompt!a:.80} is not UTF-8 text. Convert it, such as with iconv.")
     if isinstance(prompt, str) and chat:
         prompt = tokenizer.encode(render(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True))
     elif isinstance(prompt, str):
         prompt = [*tokenizer.prefix, *tokenizer.encode(prompt)] or [tokenizer.eot]
-    ids = check_tokens("a prompt", [prompt], model.config.vocab_size)[0]
-    check_length(len(ids), model.config.seq_len)
+    ids = check_tokens("a prompt", [prompt], vocab_size)[0]
+    check_length(len(ids), context)
     return ids.tolist()
 
 
-def _stops(model: Decoder, tokenizer: Tokenizer | None) -> list[int]:
-    original = model.provenance.original
+def _stops(model: nnx.Module, tokenizer: Tokenizer | None) -> list[int]:
+    original = provenance_of(model).original
     named = {**original.get("config", {}), **original.get("generation", {})}.get("eos_token_id")
     return sorted(
         {*([] if named is None else np.ravel(named).tolist()), *(stop_tokens(tokenizer) if tokenizer else [])}

@@ -1,4 +1,4 @@
-"""The compiled part of generation: reading the prompts, and the loop that adds a token at a time."""
+"""Decoding with a cache: reading the prompts, and the loop that adds a token at a time."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 
 from zoo.decoding.sampling import Sampler
-from zoo.layers.cache import Cache
-from zoo.layers.stack import unstack
+from zoo.layers.cache import DecodingStep, decoding
+from zoo.layers.stacks import depth_of, stacks_in
+from zoo.layers.unstacked import Unstacked
+from zoo.sharding.bare import Bare
 from zoo.sharding.collectives import constrain
 from zoo.sharding.layout import Layout
-from zoo.sharding.variables import layout_of
 
 BUCKET = 64  # lengths are rounded up, so that similar requests share a compiled program
 NONE = -1
@@ -33,30 +35,69 @@ class State(NamedTuple):
     tokens: jax.Array  # [batch, slots]; NONE after a row's end
     slot: jax.Array  # of the latest token, which the caches do not hold yet
     live: jax.Array
-    caches: list[Cache]
+    caches: list[Any]
 
 
-class Decoding:
-    def __init__(self, model: Any, sampler: Sampler, stops: Sequence[int], seed: int, vocab_size: int) -> None:
-        self._model, self.layout, self._seed = model, layout_of(model), seed
-        self._blocks = unstack(model.blocks)
-        self._settings = self.layout, sampler, tuple(stops), vocab_size
+class Settings(NamedTuple):
+    """What is fixed for a whole generation. Only the first `vocab_size` ids can be drawn."""
+
+    layout: Layout
+    sampler: Sampler
+    stops: tuple[int, ...]
+    vocab_size: int
+
+    def choose(self, logits: jax.Array, seed: jax.Array, rows: jax.Array, counts: jax.Array) -> jax.Array:
+        """Each row's token number `counts`, by a key that depends on nothing else."""
+
+        def one(logits: jax.Array, row: jax.Array, count: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), count)
+            return self.sampler(logits[: self.vocab_size], key)
+
+        return jax.vmap(one)(constrain(self.layout, logits, (self.layout.batch_axes, ())), rows, counts)
+
+
+def for_decoding(model: nnx.Module) -> nnx.Module:
+    """The model with separate layers in place of its stacks."""
+    view = nnx.clone(model)
+    for keys, blocks in stacks_in(view).items():
+        Bare(view, keys).set_raw_value(Unstacked(blocks, blocks.stacking.each(depth_of(blocks))))
+    return view
+
+
+def call_with_cache(
+    model: Any, tokens: jax.Array, first: jax.Array, slot: jax.Array, slots: int, past: list[Any] | None
+) -> tuple[jax.Array, list[Any]]:
+    """The logits after the last of `tokens`, which is at `slot`, and the layers' new caches."""
+    with decoding(DecodingStep(first, slot, slots, past)) as step:
+        return model(tokens)[:, -1].astype(jnp.float32), step.kept
+
+
+class CachedDecoding:
+    """`model` comes from `for_decoding`."""
+
+    def __init__(self, model: nnx.Module, settings: Settings, seed: int) -> None:
+        self._model = model
+        self._settings = settings
+        self._seed = seed
 
     def run(
         self, prompts: Sequence[Sequence[int]], budgets: Sequence[int], before: Sequence[int], stride: int | None
     ) -> Iterator[list[list[int]]]:
         """Each row's new tokens, `stride` at a time or all at once. A row ends with a stop token, or its budget."""
         count, longest = len(prompts), max(map(len, prompts))
-        size, width = _up(count, self.layout.replicas), _up(longest, 16 if longest < BUCKET else BUCKET)
+        size, width = (
+            round_up(count, self._settings.layout.replicas),
+            round_up(longest, 16 if longest < BUCKET else BUCKET),
+        )
         ids, numbers = np.zeros((size, width), np.int32), np.zeros((4, size), np.int32)
         for row, prompt in enumerate(prompts):
             ids[row, width - len(prompt) :] = prompt
             numbers[:, row] = width - len(prompt), budgets[row], before[row], row
-        rows, slots, seed = Rows(*numbers), _up(width + max(budgets), BUCKET), np.uint32(self._seed)
-        state, read = _begin(self._settings, slots, self._model, self._blocks, ids, rows, seed), width
+        rows, slots, seed = Rows(*numbers), round_up(width + max(budgets), BUCKET), np.uint32(self._seed)
+        state, read = _begin(self._settings, slots, self._model, ids, rows, seed), width
         while True:
             until = np.int32(read + stride - 1 if stride else slots)
-            state = _go_on(self._settings, self._model, self._blocks, state, rows, seed, np.int32(width), until)
+            state = _go_on(self._settings, self._model, state, rows, seed, np.int32(width), until)
             tokens, slot, live = jax.device_get(state[:3])
             yield [row[row != NONE].tolist() for row in tokens[:count, read : slot + 1]]
             read = int(slot) + 1
@@ -64,41 +105,31 @@ class Decoding:
                 return
 
 
-Settings = tuple[Layout, Sampler, tuple[int, ...], int]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _begin(
-    settings: Settings, slots: int, model: Any, blocks: Any, ids: jax.Array, rows: Rows, seed: jax.Array
-) -> State:
-    logits, caches = model._begin(blocks, ids, rows.first, slots)
-    state = State(jnp.full((len(ids), slots), NONE), jnp.int32(ids.shape[1] - 1), rows.budget > 0, caches)
+def _begin(settings: Settings, slots: int, model: Any, ids: jax.Array, rows: Rows, seed: jax.Array) -> State:
+    slot = jnp.int32(ids.shape[1] - 1)
+    logits, caches = call_with_cache(model, ids, rows.first, slot, slots, None)
+    state = State(jnp.full((len(ids), slots), NONE), slot, rows.budget > 0, caches)
     return _append(settings, state, logits, rows, seed, ids.shape[1])
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _go_on(
-    settings: Settings, model: Any, blocks: Any, state: State, rows: Rows, seed: jax.Array, width: Any, until: Any
-) -> State:
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _go_on(settings: Settings, model: Any, state: State, rows: Rows, seed: jax.Array, width: Any, until: Any) -> State:
     def step(state: State) -> State:
-        logits, caches = model._extend(blocks, state.tokens[:, state.slot], state.caches, rows.first, state.slot)
+        latest = jnp.maximum(state.tokens[:, state.slot, None], 0)
+        logits, caches = call_with_cache(model, latest, rows.first, state.slot, state.tokens.shape[1], state.caches)
         return _append(settings, state._replace(caches=caches), logits, rows, seed, width)
 
-    return _on_every_host(settings[0], lax.while_loop(lambda s: s.live.any() & (s.slot < until), step, state))
+    return _on_every_host(settings.layout, lax.while_loop(lambda s: s.live.any() & (s.slot < until), step, state))
 
 
 def _append(settings: Settings, state: State, logits: jax.Array, rows: Rows, seed: jax.Array, width: Any) -> State:
-    layout, sampler, stops, vocab_size = settings
     slot = state.slot + 1
     count = slot - width + 1
-
-    def choose(logits: jax.Array, row: jax.Array, index: jax.Array) -> jax.Array:
-        return sampler(logits[:vocab_size], jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), index))
-
-    chosen = jax.vmap(choose)(constrain(layout, logits, (layout.batch_axes, ())), rows.seeds, rows.before + count)
+    chosen = settings.choose(logits, seed, rows.seeds, rows.before + count)
     tokens = state.tokens.at[:, slot].set(jnp.where(state.live, chosen, NONE))
-    live = state.live & ~jnp.isin(chosen, np.array(stops, np.int32)) & (count < rows.budget)
-    return _on_every_host(layout, State(tokens, slot, live, state.caches))
+    live = state.live & ~jnp.isin(chosen, np.array(settings.stops, np.int32)) & (count < rows.budget)
+    return _on_every_host(settings.layout, State(tokens, slot, live, state.caches))
 
 
 def _on_every_host(layout: Layout, state: State) -> State:
@@ -106,5 +137,5 @@ def _on_every_host(layout: Layout, state: State) -> State:
     return State(tokens, slot, live, state.caches)
 
 
-def _up(count: int, multiple: int) -> int:
+def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple

@@ -16,17 +16,16 @@ import safetensors
 from flax import nnx
 
 from zoo.checkpoints.reader import weight_shapes
-from zoo.cluster.lockstep import on_first, together
 from zoo.data.chat import stop_tokens
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, unknown
 from zoo.files import PathLike
-from zoo.hub import decoders, mixers
-from zoo.hub.names import Link, links
+from zoo.hub.counterpart import counterpart
 from zoo.hub.tensors import TYPES, write_files
 from zoo.models.adapters import adapter_of
-from zoo.models.config import MixerConfig
-from zoo.models.registry import is_zoo_model
+from zoo.models.config import ImageConfig
+from zoo.models.links import Link
+from zoo.runtime.lockstep import on_first, together
 from zoo.sharding.resolve import type_name
 from zoo.sharding.stages import live_places
 from zoo.sharding.variables import layout_of, values
@@ -39,19 +38,14 @@ def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike
     and are float32 otherwise.
     """
     layout = layout_of(model)
-    if not is_zoo_model(model):
-        raise ZooError(f"A {type(model).__name__} has no counterpart in transformers or timm. Use zoo.save.")
+    config, table = counterpart(model)
     folder, original = check_target(path, dtype, layout.spans_hosts), model.provenance.original
     tokenizer = model.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
     if tokenizer and tokenizer.vocab_size > getattr(model.config, "vocab_size", 0):
         raise ZooError(f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, more than this model knows.")
-    if isinstance(model.config, MixerConfig):
-        kind, config = "mixer", mixers.write_config(model.config, model.provenance.classes)
-    else:
-        kind, config = decoders.write_config(model.config, original.get("config", {}))
-    table = links(kind, None if kind == "mixer" else original.get("style"), model.config, layout.params)
     types = _types(model, table, dtype)
-    files = {"config.json": config} if kind == "mixer" else _decoder_files(config, original, types, tokenizer)
+    takes_images = isinstance(model.config, ImageConfig)
+    files = {"config.json": config} if takes_images else _decoder_files(config, original, types, tokenizer)
     tensors = _tensors(model, table, types)
     with together(layout.spans_hosts):
         try:
@@ -92,7 +86,8 @@ def _tensors(model: Any, table: list[Link], types: Mapping[str, Any]) -> Iterato
     pick = jax.jit(lambda x, index: x[index], out_shardings=layout.sharding())  # a layer at a time
 
     def fetch(index: tuple[int, ...], path: str) -> np.ndarray:
-        live = (live_places(layout, shapes[path][0])[index[0]], *index[1:]) if index else ()
+        moved = index and layout.params[path].pipelined and layout.chunks > 1
+        live = (live_places(layout, shapes[path][0])[index[0]], *index[1:]) if moved else index
         return np.asarray(pick(params[path], live))[tuple(map(slice, shapes[path][len(index) :]))]
 
     for link in table:

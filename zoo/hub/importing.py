@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +13,17 @@ import numpy as np
 
 from zoo.checkpoints.folders import STEPS
 from zoo.checkpoints.reader import check_shapes, weight_shapes
-from zoo.cluster.lockstep import spans_hosts, together
+from zoo.data.download import TOKENIZER_FILES, download
 from zoo.data.tokenizer import Tokenizer
-from zoo.download import TOKENIZER_FILES, download
 from zoo.errors import ZooError
-from zoo.hub import decoders, mixers
-from zoo.hub.names import BUFFERS, Link, Shapes, links, style_of
 from zoo.hub.tensors import INDEX, SINGLE, TYPES, Stored, open_files, read_json, weight_files
+from zoo.models.changes import blueprint_tensors
+from zoo.models.config import Config, ImageConfig
+from zoo.models.links import Link, Shapes
+from zoo.models.mapping import HubMapping
 from zoo.models.provenance import Provenance
-from zoo.models.registry import is_zoo_model
+from zoo.models.registry import ARCHITECTURES
+from zoo.runtime.lockstep import spans_hosts, together
 
 SUFFIXES, PICKLES = (".safetensors", ".npz"), (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "Pickled weights (.bin, .pt) can run code, so they are never read: convert them to safetensors."
@@ -32,8 +35,8 @@ class Pretrained:
 
     path: Path
     address: str
-    architecture: str
-    config: Any
+    mapping: HubMapping
+    config: Config
     theirs: dict[str, Any]  # its config.json
     tensors: dict[str, Stored]
 
@@ -51,72 +54,92 @@ class Pretrained:
 
     @classmethod
     def open(cls, source: str) -> "Pretrained":
-        if remote := source.startswith("hf:"):
+        remote = source.startswith("hf:")
+        if remote:
             path = download(source[3:], ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES))
             address = f"{source.partition('@')[0]}@{path.name}"
         else:
-            address = str(path := Path(source).expanduser().absolute())
+            path = Path(source).expanduser().absolute()
+            address = str(path)
         folder = path.parent if path.is_file() else path
         lone = path.is_file() and path.name != SINGLE  # such a file need not belong to the config beside it
         theirs = read_json(folder / "config.json") if (folder / "config.json").exists() and not lone else {}
-        try:
-            # Before the weights, which may take an hour to download.
-            architecture, config = decoders.read_config(theirs) if "model_type" in theirs else ("mixer", None)
+
+        @functools.cache
+        def tensors() -> dict[str, Stored]:
             files = [path] if path.is_file() else [folder / name for name in weight_files(folder)]
             if remote and not all(file.exists() for file in files):
                 download(address[3:], [file.name for file in files], progress=True)
             if path.suffix.lower() in PICKLES or not (files[0].exists() or (folder / INDEX).exists()):
                 raise ZooError(f"it has no {SINGLE}. {NO_PICKLES}")
-            tensors = open_files(files)
-            return cls(path, address, architecture, config or mixers.read_config(theirs, tensors), theirs, tensors)
+            return open_files(files)
+
+        try:
+            mapping, config_type = _mapping_for(theirs)
+            # Before the weights, which may take an hour to download, unless the mapping needs them.
+            config = mapping.read_config(config_type, theirs, lambda: {n: x.shape for n, x in tensors().items()})
+            weights = {
+                name: x for name, x in tensors().items() if not (mapping.buffers and mapping.buffers.fullmatch(name))
+            }
         except ZooError as error:
             raise ZooError(f"Cannot load {source}: {error}") from None
+        return cls(path, address, mapping, config, theirs, weights)
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self._folder
-        if self.architecture == "mixer" or not (folder / "tokenizer.json").exists():
+        if isinstance(self.config, ImageConfig) or not (folder / "tokenizer.json").exists():
             return None
         return dataclasses.replace(Tokenizer.load(folder), name=self.address.partition("@")[0].removeprefix("hf:"))
 
     def classes(self) -> tuple[str, ...] | None:
         names = self.theirs.get("label_names")
-        return tuple(map(str, names)) if isinstance(names, list) and len(names) == self.config.classes else None
+        fits = isinstance(self.config, ImageConfig) and isinstance(names, list) and len(names) == self.config.classes
+        return tuple(map(str, names or ())) if fits else None
 
     def provenance(self) -> Provenance:
         generation = self._folder / "generation_config.json"
         original = {
-            "config": self.theirs if self.architecture != "mixer" else {},
+            "config": {} if isinstance(self.config, ImageConfig) else self.theirs,
             "generation": read_json(generation) if generation.exists() else {},
             "style": self._style,
-            "types": {name: tensor.dtype for name, tensor in self.tensors.items() if not BUFFERS.fullmatch(name)},
+            "types": {name: tensor.dtype for name, tensor in self.tensors.items()},
         }
         return Provenance.of(self.address, original, self.classes())
 
-    def check_weights(self, model: Any, fresh: tuple[str, ...] = ()) -> None:
-        shapes = weight_shapes(model)
-        if not is_zoo_model(model) or type(model.config) is not type(self.config):
-            raise ZooError(f"{self.address} holds a {self.architecture} model. Give it as the source itself.")
-        table = links(self.architecture, self._style, model.config, shapes)
-        if stray := set(shapes) - set(fresh) - {path for link in table for path in link.paths}:
-            raise ZooError(f"A {self.architecture} model such as {self.address} has no {min(stray)}.")
-        wanted = {link.name: link.shape(shapes) for link in table}
-        found = {name: tensor.shape for name, tensor in self.tensors.items() if not BUFFERS.fullmatch(name)}
-        found |= {link.name: wanted[link.name] for link in table if link.paths[0] in fresh}
-        if self.architecture != "mixer" and model.config.tied and self._repeats_embedding(table[0].name):
-            del found["lm_head.weight"]
-        check_shapes(self.address, "weights", found, wanted)
-        for name in wanted.keys() & self.tensors.keys():
-            if (dtype := self.tensors[name].dtype) not in (known.name for known in TYPES.values()):
+    def config_fields(self) -> dict[str, Any]:
+        return self.config.fields()
+
+    def shapes(self, model: Any) -> Shapes:
+        """Files that do not fit their own config are refused here."""
+        shapes = self._shapes(model)
+        table = self._links_to(shapes)
+        found = {name: tensor.shape for name, tensor in self.tensors.items()}
+        for link in self._links:
+            if link.paths == ("head/table",) and link not in table and self._repeats(link.name, table[0].name):
+                del found[link.name]  # some files hold a tied head all the same
+        check_shapes(self.address, "files", found, {link.name: link.shape(shapes) for link in table})
+        for name in found:
+            dtype = self.tensors[name].dtype
+            if dtype not in (known.name for known in TYPES.values()):
                 raise ZooError(f"{name} in {self.address} is {dtype}. Only float32, bfloat16 and float16 are read.")
+        return shapes
 
     def read_weights(self, model: Any, like: Mapping[str, Any]) -> dict[str, jax.Array]:
-        shapes, arrays = weight_shapes(model), {}
-        table = links(self.architecture, self._style, model.config, shapes)
+        shapes, arrays = self._shapes(model), {}
+        table = self._links_to(shapes)
         with together(spans_hosts(like)):
             # The largest first, so that the copy in hand is small by the time that memory is nearly full.
             for path, x in sorted(like.items(), key=lambda item: -math.prod(item[1].shape)):
                 arrays[path] = self._read(path, x, [link for link in table if path in link.paths], shapes)
         return arrays
+
+    def _shapes(self, model: Any) -> Shapes:
+        """Its config's. A model with a head of its own may also take the one that tied files sometimes hold."""
+        shapes = {path: tensor.unpadded for path, tensor in blueprint_tensors(self.config).items()}
+        has_head = any(link.paths == ("head/table",) and link.name in self.tensors for link in self._links)
+        if has_head and "head/table" in weight_shapes(model):
+            shapes.setdefault("head/table", shapes["embedding/table"])
+        return shapes
 
     def _read(self, path: str, like: Any, table: list[Link], shapes: Shapes) -> jax.Array:
         boxes: dict[tuple[range, ...], list[Any]] = {}  # with the devices that hold each
@@ -125,24 +148,45 @@ class Pretrained:
         shards = []
         for box, devices in boxes.items():
             shard: Any = np.zeros(tuple(map(len, box)), like.dtype)  # a vocabulary's padding stays zero
+            stored = [range(span.start, min(span.stop, n)) for span, n in zip(box, shapes[path], strict=True)]
             for link in table:
-                if all(at in span for at, span in zip(link.index, box, strict=False)):
-                    view = link.ours(self.tensors[link.name].load(), path, shapes)
-                    piece = view[tuple(slice(span.start, span.stop) for span in box[len(link.index) :])]
+                if all(stored) and all(at in span for at, span in zip(link.index, box, strict=False)):
+                    piece = link.read(self.tensors[link.name].read, path, shapes, stored[len(link.index) :])
                     where = [at - span.start for at, span in zip(link.index, box, strict=False)]
                     shard[(*where, *map(slice, piece.shape))] = piece
             shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
-    def _repeats_embedding(self, embedding: str) -> bool:
-        """Some files hold a tied head all the same."""
-        pair = [self.tensors.get(name) for name in (embedding, "lm_head.weight")]
-        return pair[0] is not None and pair[1] is not None and np.array_equal(pair[0].load(), pair[1].load())
+    def _repeats(self, name: str, other: str) -> bool:
+        both = name in self.tensors and other in self.tensors
+        return both and np.array_equal(self.tensors[name].read(()), self.tensors[other].read(()))
 
-    @property
+    def _links_to(self, shapes: Shapes) -> list[Link]:
+        return [link for link in self._links if link.paths[0] in shapes]
+
+    @functools.cached_property
+    def _links(self) -> list[Link]:
+        return list(self.mapping.links(self.config, self._style))
+
+    @functools.cached_property
     def _style(self) -> str:
-        return style_of(self.architecture, self.config, self.tensors)
+        def names_found(style: str) -> int:
+            return sum(link.name in self.tensors for link in self.mapping.links(self.config, style))
+
+        return max(self.mapping.styles, key=names_found)
 
     @property
     def _folder(self) -> Path:
         return self.path.parent if self.path.is_file() else self.path
+
+
+def _mapping_for(theirs: dict[str, Any]) -> tuple[HubMapping, type[Config]]:
+    """Of two that recognise it, the one registered later is the user's."""
+    mapped = [architecture for architecture in ARCHITECTURES.values() if architecture.hub]
+    for architecture in reversed(mapped):
+        if architecture.hub and architecture.hub.recognises(theirs):
+            return architecture.hub, architecture.config_type
+    raise ZooError(
+        f"the architecture {theirs.get('model_type')!r} is not implemented; {', '.join(x.name for x in mapped)} are. "
+        "If it is one of your own, import its file first, or name that with --plugin."
+    )

@@ -1,4 +1,4 @@
-"""Named tensors in safetensors or .npz files. A tensor is mapped rather than read, so a shard costs only its size."""
+"""Named tensors in safetensors or .npz files. They are read a box at a time, so a shard costs only its size."""
 
 import dataclasses
 import json
@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from zoo.data.formats.streams import check_genuine
 from zoo.data.formats.tokens import npy_header
 from zoo.errors import ZooError
 
@@ -25,7 +26,7 @@ SHARD_BYTES = 5 * 10**9
 class Stored:
     shape: tuple[int, ...]
     dtype: str
-    load: Callable[[], np.ndarray]
+    read: Callable[[tuple[slice, ...]], np.ndarray]  # no slices give all of it
 
 
 def read_json(file: Path) -> dict:
@@ -60,29 +61,29 @@ def open_files(files: Iterable[Path]) -> dict[str, Stored]:
 
 
 def _open_safetensors(file: Path) -> dict[str, Stored]:
-    with file.open("rb") as raw:
-        try:
-            with safetensors.safe_open(file, "numpy"):  # it checks the header against the file, but hides the offsets
-                start = 8 + int.from_bytes(raw.read(8), "little")
-        except safetensors.SafetensorError as error:
-            pointer = raw.read(24).startswith(b"version https://git-lfs")
-            what = "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated, or not safetensors ({error})"
-            raise ZooError(f"{file} is {what}.") from None
-        header = json.loads(raw.read(start - 8))
-    found = {}
-    for name, about in header.items():
-        if name != "__metadata__":
-            dtype, shape = TYPES.get(about["dtype"]), tuple(about["shape"])
-            load = partial(np.memmap, file, dtype, "r", start + about["data_offsets"][0], shape)
-            found[name] = Stored(shape, about["dtype"] if dtype is None else dtype.name, load)
-    return found
+    def read(name: str, box: tuple[slice, ...]) -> np.ndarray:
+        with safetensors.safe_open(file, "numpy") as opened:  # anew, so that the pages it has mapped are let go
+            return opened.get_slice(name)[box] if box else opened.get_tensor(name)
+
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            tensors = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            about = {name: (tuple(x.get_shape()), x.get_dtype()) for name, x in tensors.items()}
+    except safetensors.SafetensorError as error:
+        with file.open("rb") as raw:
+            check_genuine(file, raw.read(512))
+        raise ZooError(f"{file} is truncated, or not safetensors ({error}).") from None
+    return {
+        name: Stored(shape, TYPES[dtype].name if dtype in TYPES else dtype, partial(read, name))
+        for name, (shape, dtype) in about.items()
+    }
 
 
 def _open_npz(file: Path) -> dict[str, Stored]:
-    def load(name: str) -> np.ndarray:
+    def read(name: str, box: tuple[slice, ...]) -> np.ndarray:
         try:
             with np.load(file, allow_pickle=False) as arrays:
-                return arrays[name]
+                return arrays[name][box]
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ZooError(f"Cannot read {name} in {file}: {error}") from None
 
@@ -93,7 +94,7 @@ def _open_npz(file: Path) -> dict[str, Stored]:
                 with archive.open(member) as raw:
                     shape, dtype = npy_header(raw)
                 name = member.removesuffix(".npy")
-                found[name] = Stored(shape, dtype.name, partial(load, name))
+                found[name] = Stored(shape, dtype.name, partial(read, name))
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ZooError(f"{file} is truncated, or not an .npz file of arrays ({error}).") from None
     return found

@@ -1,4 +1,4 @@
-"""What the layers share: declaring a parameter, and the mixed-precision pieces."""
+"""What the layers share: declaring a parameter, recomputation and dropout."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -9,49 +9,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from zoo.sharding.traits import Role, Traits
 from zoo.sharding.weights import Held
 
 Dims = Mapping[str, int]  # logical axis -> length, in order
 
 
-def param(value: jax.Array, axes: Iterable[str], **metadata: Any) -> nnx.Param:
-    return nnx.Param(value, out_sharding=tuple(axes), eager_sharding=False, gathered_in_layer=True, **metadata)
+def param(value: jax.Array, axes: Iterable[str], role: Role | None, **traits: Any) -> nnx.Param:
+    own = Traits(role, gathered_in_layer=True, **traits)
+    return nnx.Param(value, out_sharding=tuple(axes), eager_sharding=False, traits=own)
+
+
+def overrides(module: object, base: type, method: str = "__call__") -> bool:
+    """Whether `module` does something of its own there, so that a shortcut around that method would be wrong."""
+    return getattr(type(module), method, None) is not getattr(base, method)
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> jax.Array:
     return std * jax.random.normal(rngs.params(), shape, jnp.float32)
-
-
-def contract(a: jax.Array, b: jax.Array, dims: tuple[int, int], dtype: Any) -> jax.Array:
-    """The product of two matrices over dimension `dims[0]` of `a` and `dims[1]` of `b`."""
-    return lax.dot_general(a, b, (((dims[0],), (dims[1],)), ((), ())), preferred_element_type=dtype)
-
-
-# Autodiff would round a weight's gradient to the compute type before it is summed over rows and devices.
-# These two keep it in the weight's own type.
-
-
-@jax.custom_vjp
-def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
-    return contract(x, w.astype(x.dtype), (1, 0), x.dtype)
-
-
-def _matmul_backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, w = saved
-    return contract(dy, w.astype(x.dtype), (1, 1), x.dtype), contract(x, dy, (0, 0), jnp.float32).astype(w.dtype)
-
-
-@jax.custom_vjp
-def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
-    return x + bias.astype(x.dtype)
-
-
-def _add_bias_backward(bias: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return dy, jnp.sum(dy, axis=range(dy.ndim - bias.ndim), dtype=jnp.float32).astype(bias.dtype)
-
-
-matmul.defvjp(lambda x, w: (matmul(x, w), (x, w)), _matmul_backward)
-add_bias.defvjp(lambda x, bias: (add_bias(x, bias), bias), _add_bias_backward)
 
 
 def keep_inputs_only(fn: Callable[..., Any], *args: Any, barrier: bool = False) -> Any:

@@ -8,14 +8,26 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from zoo.layers import loss
+from zoo.kernels import loss
 from zoo.layers.base import normal, param
-from zoo.sharding.collectives import Split, all_gather, apart, on_shards, reduce_scatter, token_cuts
+from zoo.sharding.collectives import (
+    Split,
+    all_gather,
+    on_shards,
+    reduce_scatter,
+    split_off_sequence_parallel,
+    token_cuts,
+)
 from zoo.sharding.layout import Axes, Layout
-from zoo.sharding.variables import shared_layout
+from zoo.sharding.traits import Role
+from zoo.sharding.variables import placement_of, shared_layout
 from zoo.sharding.weights import gather
 
 VOCAB_MULTIPLE = 128
+
+
+def padded(vocab_size: int) -> int:
+    return -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
 
 class Embedding(nnx.Module):
@@ -23,9 +35,9 @@ class Embedding(nnx.Module):
 
     def __init__(self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
         self.vocab_size = vocab_size
-        rows = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        rows = padded(vocab_size)
         table = jnp.where(jnp.arange(rows)[:, None] < vocab_size, normal(rngs, (rows, width), std), 0)
-        self.table = param(table, ["vocab", "embed"], vocab_size=vocab_size)
+        self.table = param(table, ["vocab", "embed"], Role.TABLE, vocab_size=vocab_size)
 
     def __call__(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
         return self.gathered().lookup(tokens)
@@ -42,29 +54,42 @@ class Embedding(nnx.Module):
         weights: Float[Array, "batch seq"],
         chunk: int | None = None,
     ) -> Float[Array, ""]:
+        """As an untied head: the weighted sum of the losses."""
+        if self._tiles(targets) == 1:
+            return self.gathered().cross_entropy(x, targets, weights, chunk)
+        return -jnp.sum(self.logprobs(x, targets) * weights)
+
+    def logprobs(
+        self, x: Float[Array, "batch seq embed"], targets: Int[Array, "batch seq"], chunk: int | None = None
+    ) -> Float[Array, "batch seq"]:
         """As an untied head. A large table that is stored split is gathered a tile of its rows at a time.
 
         Neither it nor its gradient is then ever whole on a device, at the price of computing the logits twice.
         """
-        layout, (rows, width) = shared_layout([self.table]), self.table.shape
-        tokens = token_cuts(layout, targets.shape)
-        count = loss.vocabulary_tiles(
-            layout, self.table.get_metadata("placement"), targets.size // layout.size(*sum(tokens, ()))
-        )
+        count = self._tiles(targets)
         if count == 1:
-            return self.gathered().cross_entropy(x, targets, weights, chunk)
+            return self.gathered().logprobs(x, targets, chunk)
+        layout = shared_layout([self.table])
+        tokens = token_cuts(layout, targets.shape)
         local = functools.partial(loss.tile_scores, self.vocab_size, layout.dtype)
         # In float32, so that the tiles' gradients add up in it.
         inputs = Split(x.astype(jnp.float32), (*tokens, ())), Split(targets.astype(jnp.int32), tokens)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def score(own: tuple[nnx.Param, jax.Array]) -> list[jax.Array]:
-            tile = gather(own[0], layout.dtype, whole=[1])
-            return on_shards(layout, local, [tokens, tokens], *inputs, tile, Split(own[1], ()))
+            tile, first_row = own
+            gathered = gather(tile, layout.dtype, whole=[1])
+            return on_shards(layout, local, [tokens, tokens], *inputs, gathered, Split(first_row, ()))
 
-        tiles = jax.tree.map(lambda table: table.reshape(count, -1, width), self.table)
+        rows = self.table.shape[0]
+        tiles = jax.tree.map(lambda table: table.reshape(count, -1, table.shape[-1]), self.table)
         log_masses, picked = jax.lax.map(score, (tiles, jnp.arange(0, rows, rows // count)))
-        return jnp.sum((jax.nn.logsumexp(log_masses, axis=0) - picked.sum(0)) * weights)
+        return picked.sum(0) - jax.nn.logsumexp(log_masses, axis=0)
+
+    def _tiles(self, targets: jax.Array) -> int:
+        layout = shared_layout([self.table])
+        tokens_here = targets.size // layout.size(*sum(token_cuts(layout, targets.shape), ()))
+        return loss.vocabulary_tiles(layout, placement_of(self.table), tokens_here)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,31 +103,33 @@ class Vocabulary:
         return self.table.cuts[0]
 
     def _cuts(self, shape: tuple[int, ...]) -> tuple[Axes, Axes, Axes]:
-        """Of the rows, and of the sequence: those that stay, and those that give way to the vocabulary's."""
+        """Of the rows; the context-parallel axes; and the sequence-parallel ones, which cut the vocabulary in here."""
         batch, seq = token_cuts(self.layout, shape[:2])
-        return batch, *(apart(seq) if self.axes else (seq, ()))
+        return batch, *(split_off_sequence_parallel(seq) if self.axes else (seq, ()))
 
     def lookup(self, tokens: Int[Array, "batch seq"]) -> Float[Array, "batch seq embed"]:
-        batch, kept, undone = self._cuts(tokens.shape)
+        batch, context, seq_parallel = self._cuts(tokens.shape)
 
         def local(ids: jax.Array, table: jax.Array) -> jax.Array:
             ids = ids - loss.first_row(table, self.axes)
             mine = (ids >= 0) & (ids < len(table))
             rows = jnp.where(mine[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0).astype(self.layout.dtype)
-            return reduce_scatter(rows, self.axes, ((), undone)) if self.axes else rows
+            return reduce_scatter(rows, self.axes, ((), seq_parallel)) if self.axes else rows
 
-        ids = Split(tokens.astype(jnp.int32), (batch, kept))
-        return on_shards(self.layout, local, (batch, kept + undone, ()), ids, self.table)
+        ids = Split(tokens.astype(jnp.int32), (batch, context))
+        return on_shards(self.layout, local, (batch, context + seq_parallel, ()), ids, self.table)
 
     def logits(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq vocab"]:
-        batch, kept, undone = self._cuts(x.shape)
+        batch, context, seq_parallel = self._cuts(x.shape)
 
         def local(x: jax.Array, table: jax.Array) -> jax.Array:
-            x = all_gather(x, undone, 1)
+            x = all_gather(x, seq_parallel, 1)
             return loss.logits(x.reshape(-1, x.shape[-1]), table).reshape(*x.shape[:2], -1)
 
-        out = (batch, kept, self.axes)
-        return on_shards(self.layout, local, out, Split(x, (batch, kept + undone, ())), self.table)[..., : self.size]
+        out = (batch, context, self.axes)
+        return on_shards(self.layout, local, out, Split(x, (batch, context + seq_parallel, ())), self.table)[
+            ..., : self.size
+        ]
 
     def cross_entropy(
         self,
@@ -112,25 +139,46 @@ class Vocabulary:
         chunk: int | None = None,
     ) -> Float[Array, ""]:
         """The weighted sum of the losses, from the logits of `chunk` tokens at a time on each device."""
-        batch, kept, undone = self._cuts(x.shape)
-        tokens = (batch, kept)
+        batch, context, seq_parallel = self._cuts(x.shape)
+        tokens = (batch, context)
 
         def local(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-            x = all_gather(x, undone, 1)
+            x = all_gather(x, seq_parallel, 1)
             rows = chunk or loss.default_chunk(self.layout.platform, targets.size, len(table))
             share = functools.partial(loss.chunked_cross_entropy, self.size, self.axes, rows)
             return share(x.reshape(targets.size, -1), table, targets.ravel(), weights.ravel())[None]
 
         labels = Split(targets.astype(jnp.int32), tokens), Split(weights.astype(jnp.float32), tokens)
-        shares = (batch + kept + self.axes,)
-        return on_shards(self.layout, local, shares, Split(x, (batch, kept + undone, ())), self.table, *labels).sum()
+        shares = (batch + context + self.axes,)
+        return on_shards(
+            self.layout, local, shares, Split(x, (batch, context + seq_parallel, ())), self.table, *labels
+        ).sum()
+
+    def logprobs(
+        self, x: Float[Array, "batch seq embed"], targets: Int[Array, "batch seq"], chunk: int | None = None
+    ) -> Float[Array, "batch seq"]:
+        """Of the targets, from the logits of `chunk` tokens at a time on each device."""
+        batch, context, seq_parallel = self._cuts(x.shape)
+
+        def local(x: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
+            x = all_gather(x, seq_parallel, 1).reshape(targets.size, -1)
+            rows = chunk or loss.default_chunk(self.layout.platform, targets.size, len(table))
+            shares = loss.chunked_logprobs(self.size, self.axes, rows, x, table, targets.ravel())
+            return shares.reshape(1, *targets.shape)
+
+        inputs = (
+            Split(x, (batch, context + seq_parallel, ())),
+            self.table,
+            Split(targets.astype(jnp.int32), (batch, context)),
+        )
+        return on_shards(self.layout, local, (self.axes, batch, context), *inputs).sum(0)
 
 
 class PositionEmbedding(nnx.Module):
     """Adds a learned vector for each position."""
 
     def __init__(self, seq_len: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
-        self.table = param(normal(rngs, (seq_len, width), std), ["positions", "embed"])
+        self.table = param(normal(rngs, (seq_len, width), std), ["positions", "embed"], Role.POSITIONS)
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], positions: Int[Array, "#batch seq"]

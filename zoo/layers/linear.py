@@ -8,9 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from zoo.layers.base import Dims, add_bias, keep_inputs_only, matmul, normal, param
-from zoo.sharding.collectives import Split, all_gather, apart, on_shards, reduce_scatter, token_cuts
+from zoo.kernels.products import add_bias, matmul
+from zoo.layers.base import Dims, keep_inputs_only, normal, overrides, param
+from zoo.sharding.collectives import (
+    Split,
+    all_gather,
+    on_shards,
+    reduce_scatter,
+    split_off_sequence_parallel,
+    token_cuts,
+)
 from zoo.sharding.layout import Axes, Cuts
+from zoo.sharding.traits import Role
 from zoo.sharding.variables import shared_layout
 from zoo.sharding.weights import gather
 
@@ -18,15 +27,26 @@ from zoo.sharding.weights import gather
 class Linear(nnx.Module):
     """`[batch, seq, *inputs] -> [batch, seq, *outputs]`, where `inputs` and `outputs` map logical axes to lengths."""
 
-    def __init__(self, inputs: Dims, outputs: Dims, *, rngs: nnx.Rngs, bias: bool = True, std: float = 0.02) -> None:
+    inside_remat = False  # `run_stack` sets it where the whole block is recomputed, and so gathers its weights anyway
+
+    def __init__(
+        self,
+        inputs: Dims,
+        outputs: Dims,
+        *,
+        rngs: nnx.Rngs,
+        bias: bool = True,
+        std: float = 0.02,
+        role: str | None = None,
+    ) -> None:
         self.input_rank = len(inputs)
         shape = (*inputs.values(), *outputs.values())
-        self.kernel = param(normal(rngs, shape, std), (*inputs, *outputs))
-        self.bias = param(jnp.zeros(tuple(outputs.values()), jnp.float32), outputs) if bias else None
+        self.kernel = param(normal(rngs, shape, std), (*inputs, *outputs), Role(role) if role else None)
+        self.bias = param(jnp.zeros(tuple(outputs.values()), jnp.float32), outputs, Role.BIAS) if bias else None
         self.adapter: Adapter | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return project(x, self)[0]
+        return _apply(x, [self])[0]
 
 
 class _Factor(Linear):
@@ -46,44 +66,52 @@ class Adapter(nnx.Module):
 
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     """Apply several layers to one input, which is then gathered once for all of them."""
+    if any(overrides(layer, Linear) for layer in layers):
+        return [layer(x) for layer in layers]
+    return _apply(x, layers)
+
+
+def _apply(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     layout = shared_layout(layer.kernel for layer in layers)
     x = x.astype(layout.dtype)
-    if layers[0].kernel.get_metadata("keep_gathered", False):
-        outputs = _project(x, layers)
+    if layers[0].inside_remat:
+        outputs = _products(x, layers)
     else:  # Gathered weights and sequences are dropped after use, and gathered again in the backward pass.
-        outputs = keep_inputs_only(
-            _project, x, layers, barrier=(layout.splits_parameters and layout.reshard) or layout.size("tp") > 1
-        )
+        gathers = (layout.splits_parameters and layout.reshard) or layout.size("tp") > 1
+        outputs = keep_inputs_only(_products, x, layers, barrier=gathers)
     outputs = [y if layer.adapter is None else y + layer.adapter(x) for y, layer in zip(outputs, layers, strict=True)]
     return [checkpoint_name(y, "matmul") for y in outputs]
 
 
-def _project(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
-    layout, rank = shared_layout(layer.kernel for layer in layers), layers[0].input_rank
+def _products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
+    """A column-parallel layer cuts its outputs, and needs the sequence gathered. A row-parallel one cuts its inputs,
+    and scatters its sum back along the sequence. Any other works on the sequence as it is cut."""
+    layout = shared_layout(layer.kernel for layer in layers)
+    rank = layers[0].input_rank
     kernels = [gather(layer.kernel, layout.dtype) for layer in layers]
     biases = [None if layer.bias is None else gather(layer.bias, layout.dtype) for layer in layers]
-    features = kernels[0].cuts[:rank]
-    summed: Axes = sum(features, ())
+    input_cuts = kernels[0].cuts[:rank]
+    row_parallel: Axes = sum(input_cuts, ())
+    column_parallel = [any(kernel.cuts[rank:]) for kernel in kernels]
     tokens = token_cuts(layout, x.shape[:-rank])
-    kept, undone = (tuple(part) for part in zip(*map(apart, tokens), strict=True))
+    gathered_tokens, sequence_parallel = zip(*map(split_off_sequence_parallel, tokens), strict=True)
 
-    def whole_unless(split_features: Cuts) -> Cuts:
+    def activation_cuts(feature_cuts: Cuts) -> Cuts:
         """tp cuts either the features or the sequence."""
-        return kept if any(split_features) else tokens
+        return (*(gathered_tokens if any(feature_cuts) else tokens), *feature_cuts)
 
     def local(x: jax.Array, ws: list[jax.Array], bs: list[jax.Array | None]) -> list[jax.Array]:
-        column = any(any(kernel.cuts[rank:]) for kernel in kernels)
-        sequence = all_gather(x, undone[1], 1) if column and len(tokens) > 1 else x
+        gathered = all_gather(x, sequence_parallel[1], 1) if any(column_parallel) and len(tokens) > 1 else x
         outputs = []
-        for kernel, w, b in zip(kernels, ws, bs, strict=True):
-            rows = sequence if any(kernel.cuts[rank:]) else x
+        for by_columns, w, b in zip(column_parallel, ws, bs, strict=True):
+            rows = gathered if by_columns else x
             width = math.prod(w.shape[:rank])
             y = matmul(rows.reshape(-1, width), w.reshape(width, -1)).reshape(*rows.shape[:-rank], -1)
-            if summed:
-                y = reduce_scatter(y, summed, undone)
+            if row_parallel:
+                y = reduce_scatter(y, row_parallel, sequence_parallel)
             y = y if b is None else add_bias(y, b.reshape(-1))
             outputs.append(y.reshape(*y.shape[:-1], *w.shape[rank:]))
         return outputs
 
-    out = [(*whole_unless(kernel.cuts[rank:]), *kernel.cuts[rank:]) for kernel in kernels]
-    return on_shards(layout, local, out, Split(x, (*whole_unless(features), *features)), kernels, biases)
+    out = [activation_cuts(kernel.cuts[rank:]) for kernel in kernels]
+    return on_shards(layout, local, out, Split(x, activation_cuts(input_cuts)), kernels, biases)

@@ -9,6 +9,7 @@ from flax import nnx
 from zoo.errors import unknown
 from zoo.layers.base import keep_inputs_only, swiglu
 from zoo.layers.linear import Linear, project
+from zoo.layers.specs import GATED
 
 
 def _gelu(x: jax.Array, approximate: bool) -> jax.Array:
@@ -19,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "gelu": lambda x: _gelu(x, approximate=False),
     "gelu_tanh": lambda x: _gelu(x, approximate=True),
     "swiglu": swiglu,
+    "geglu": lambda gate, up: (jax.nn.gelu(gate.astype(jnp.float32)) * up).astype(up.dtype),
 }
 
 
@@ -41,7 +43,7 @@ class MLP(nnx.Module):
             raise unknown("activation", activation, ACTIVATIONS)
         self.activation = activation
         outer, inner = {axis: width}, {"mlp": hidden}
-        self.gate = Linear(outer, inner, rngs=rngs, bias=bias, std=std) if activation == "swiglu" else None
+        self.gate = Linear(outer, inner, rngs=rngs, bias=bias, std=std) if activation in GATED else None
         self.up = Linear(outer, inner, rngs=rngs, bias=bias, std=std)
         self.down = Linear(inner, outer, rngs=rngs, bias=bias, std=out_std)
 

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from zoo.layers.kernels import Heads, Segments
+from zoo.kernels.attention import Heads, Segments, scaled
+from zoo.kernels.masks import CAUSAL, Mask
+from zoo.layers.specs import RING_TILE
 
 AXIS = "cp"
-TILE = 512  # queries whose scores exist at once
 HIDDEN = -1e30  # finite, so that a query which sees nothing of a block gives no NaN
 
 
@@ -24,6 +25,7 @@ class Queries(NamedTuple):
 
     q: jax.Array
     segments: jax.Array
+    place: jax.Array  # in the whole sequence
     lse: Any = None
     d_out: Any = None
     delta: Any = None
@@ -33,12 +35,16 @@ class Keys(NamedTuple):
     k: jax.Array
     v: jax.Array
     segments: jax.Array
+    place: jax.Array
 
 
-def ring(q: Heads, k: Heads, v: Heads, segments: Segments) -> Heads:
+def ring(q: Heads, k: Heads, v: Heads, segments: Segments, *, mask: Mask = CAUSAL, scale: float | None = None) -> Heads:
+    """`mask` must be causal: the blocks that lie ahead of a query are never visited."""
+    length = q.shape[1]
     segments = jnp.zeros(q.shape[:2], jnp.int32) if segments is None else segments
-    groups = (q * q.shape[-1] ** -0.5).reshape(*k.shape[:3], -1, q.shape[-1])
-    return _deal(_attend(*map(_deal, (groups, k, v, segments))), back=True).reshape(q.shape)
+    place = lax.axis_index(AXIS) * length + jnp.arange(length)[None]
+    groups = scaled(q, scale).reshape(*k.shape[:3], -1, q.shape[-1])
+    return _deal(_attend(mask, *map(_deal, (groups, k, v, segments, place))), back=True).reshape(q.shape)
 
 
 def _deal(x: jax.Array, back: bool = False) -> jax.Array:
@@ -61,8 +67,8 @@ def _around(block: Any, merge: Any, queries: Queries, keys: Keys, for_queries: A
     count, me = lax.axis_size(AXIS), lax.axis_index(AXIS)
     send = functools.partial(lax.ppermute, axis_name=AXIS, perm=[(r, (r + 1) % count) for r in range(count)])
 
-    def visit(totals: Any, keys: Keys, q_half: Any, k_half: Any, causal: bool = False) -> Any:
-        own = block(_half(queries, q_half), _half(keys, k_half), causal)
+    def visit(totals: Any, keys: Keys, q_half: Any, k_half: Any) -> Any:
+        own = block(_half(queries, q_half), _half(keys, k_half))
         merged = merge(_half(totals[0], q_half), own[0])
         return (
             jax.tree.map(lambda x, new: x.at[q_half].set(new), totals[0], merged),
@@ -75,7 +81,7 @@ def _around(block: Any, merge: Any, queries: Queries, keys: Keys, for_queries: A
         keys = send(keys)
         return (visit(visit((for_queries, send(for_keys)), keys, 1, 0), keys, half, half), keys), None
 
-    totals = visit(visit(visit((for_queries, for_keys), keys, 0, 0, True), keys, 1, 1, True), keys, 1, 0)
+    totals = visit(visit(visit((for_queries, for_keys), keys, 0, 0), keys, 1, 1), keys, 1, 0)
     ((for_queries, for_keys), _), _ = lax.scan(hop, (totals, keys), jnp.arange(1, count))
     return for_queries, send(for_keys)
 
@@ -84,65 +90,68 @@ def _half(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
 
 
-def _by_tile(work: Any, total: Any, queries: Queries, keys: Keys, causal: bool) -> Any:
+def _by_tile(work: Any, total: Any, queries: Queries, keys: Keys, mask: Mask) -> Any:
     """`work(queries, scores)` gives results for those queries, and a term to add to `total`."""
     length = queries.q.shape[1]
-    size = max(n for n in range(1, min(TILE, length) + 1) if length % n == 0)
+    size = max(n for n in range(1, min(RING_TILE, length) + 1) if length % n == 0)
 
-    def tile(total: Any, own: tuple[Queries, jax.Array]) -> Any:
-        part, where = own
+    def tile(total: Any, part: Queries) -> Any:
         scores = jnp.einsum("bqhgd,bkhd->bqhgk", part.q, keys.k, preferred_element_type=jnp.float32)
         visible = part.segments[:, :, None] == keys.segments[:, None]
-        visible &= (where[:, None] >= jnp.arange(length)) if causal else True
+        visible &= mask.visible(part.place[:, :, None], keys.place[:, None])
         results, term = work(part, jnp.where(visible[:, :, None, None], scores, HIDDEN))
         return jax.tree.map(jnp.add, total, term), results
 
     tiles = jax.tree.map(lambda x: x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1), queries)
-    total, results = lax.scan(tile, total, (tiles, jnp.arange(length).reshape(-1, size)))
+    total, results = lax.scan(tile, total, tiles)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], length, *x.shape[3:]), results), total
 
 
-@jax.custom_vjp
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
-    return _forward(q, k, v, segments)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, place: jax.Array) -> jax.Array:
+    return _forward(mask, q, k, v, segments, place)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> tuple[jax.Array, Any]:
-    def block(queries: Queries, keys: Keys, causal: bool) -> Any:
+def _forward(
+    mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, place: jax.Array
+) -> tuple[jax.Array, Any]:
+    def block(queries: Queries, keys: Keys) -> Any:
         def work(_: Queries, scores: jax.Array) -> Any:
             lse = jax.nn.logsumexp(scores, -1, keepdims=True)
             probs = jnp.exp(scores - lse).astype(v.dtype)
             return (jnp.einsum("bqhgk,bkhd->bqhgd", probs, keys.v, preferred_element_type=jnp.float32), lse), None
 
-        return _by_tile(work, None, queries, keys, causal)
+        return _by_tile(work, None, queries, keys, mask)
 
     def merge(old: Any, new: Any) -> Any:
         lse = jnp.logaddexp(old[1], new[1])
         return old[0] * jnp.exp(old[1] - lse) + new[0] * jnp.exp(new[1] - lse), lse
 
     start = jnp.zeros(q.shape, jnp.float32), jnp.full((*q.shape[:-1], 1), HIDDEN, jnp.float32)
-    (out, lse), _ = _around(block, merge, Queries(q, segments), Keys(k, v, segments), start, None)
+    (out, lse), _ = _around(block, merge, Queries(q, segments, place), Keys(k, v, segments, place), start, None)
     out, lse = checkpoint_name(out.astype(q.dtype), "attention"), checkpoint_name(lse, "attention")
-    return out, (q, k, v, segments, out, lse)
+    return out, (q, k, v, segments, place, out, lse)
 
 
-def _backward(saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, segments, out, lse = saved
+def _backward(mask: Mask, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
+    q, k, v, segments, place, out, lse = saved
     product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
-    def block(queries: Queries, keys: Keys, causal: bool) -> Any:
+    def block(queries: Queries, keys: Keys) -> Any:
         def work(part: Queries, scores: jax.Array) -> Any:
             probs = jnp.exp(scores - part.lse)
             d_scores = (probs * (product("bqhgd,bkhd->bqhgk", part.d_out, keys.v) - part.delta)).astype(q.dtype)
             d_v = product("bqhgk,bqhgd->bkhd", probs.astype(q.dtype), part.d_out)
             return product("bqhgk,bkhd->bqhgd", d_scores, keys.k), (product("bqhgk,bqhgd->bkhd", d_scores, part.q), d_v)
 
-        return _by_tile(work, (jnp.zeros(keys.k.shape, jnp.float32),) * 2, queries, keys, causal)
+        return _by_tile(work, (jnp.zeros(keys.k.shape, jnp.float32),) * 2, queries, keys, mask)
 
     delta = jnp.sum(out.astype(jnp.float32) * d_out, -1, keepdims=True)
     zeros = jnp.zeros(q.shape, jnp.float32), (jnp.zeros(k.shape, jnp.float32),) * 2
-    d_q, (d_k, d_v) = _around(block, jnp.add, Queries(q, segments, lse, d_out, delta), Keys(k, v, segments), *zeros)
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None
+    d_q, (d_k, d_v) = _around(
+        block, jnp.add, Queries(q, segments, place, lse, d_out, delta), Keys(k, v, segments, place), *zeros
+    )
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
 
 
 _attend.defvjp(_forward, _backward)

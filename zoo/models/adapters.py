@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
-import re
 import zlib
 from collections.abc import Container, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from zoo.errors import ZooError, check_int, check_number, check_seed
 from zoo.layers.linear import Adapter, Linear
-from zoo.models.registry import is_zoo_model
+from zoo.models.base import Model
+from zoo.models.provenance import provenance_of
+from zoo.sharding.layout import Placement
+from zoo.sharding.patterns import Layers, matching
 from zoo.sharding.resolve import place
-from zoo.sharding.variables import assign_initial, declared, layout_of, matching, settle, values, variables
+from zoo.sharding.traits import Role, Traits, traits_of, update_traits
+from zoo.sharding.variables import assign_initial, declared, layout_of, settle, values, variables
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -31,7 +35,8 @@ class LoRA:
     @classmethod
     def of(cls, rank: int, alpha: float | None = None, targets: str | Iterable[str] = ()) -> "LoRA":
         rank = check_int("LoRA's rank", rank)
-        check_number("LoRA's alpha", alpha := 2.0 * rank if alpha is None else alpha)
+        alpha = 2.0 * rank if alpha is None else alpha
+        check_number("LoRA's alpha", alpha)
         return cls(rank, float(alpha), (targets,) if isinstance(targets, str) else tuple(targets or ()))
 
     @property
@@ -42,7 +47,8 @@ class LoRA:
 def lora(model: M, rank: int, *, alpha: float | None = None, targets: str | Iterable[str] = (), seed: int = 0) -> M:
     """Freeze `model`, add adapters to its linear layers in place, and return it. Its outputs start unchanged.
 
-    An adapter's product is scaled by `alpha / rank`, 2 by default. `targets` are patterns for the layers' paths.
+    An adapter's product is scaled by `alpha / rank`, 2 by default. `targets` are patterns for the layers' paths,
+    like "query" or "blocks/-4:/mlp". Parameters that a warm start made new are not frozen.
     """
     check_seed(seed)
     attach(model, LoRA.of(rank, alpha, targets))
@@ -57,38 +63,49 @@ def lora_of(model: Any) -> LoRA | None:
 
 def attach(model: Any, settings: LoRA) -> None:
     """Add adapters that are placed, but still abstract."""
-    layout, ours = layout_of(model), is_zoo_model(model)
+    layout = layout_of(model)
     if getattr(model, ATTRIBUTE, None) is not None:
         raise ZooError("This model has adapters already. To add others, export it first, which merges them.")
-    layers = {"/".join(map(str, keys)): m for keys, m in nnx.iter_modules(model) if type(m) in (Linear, nnx.Linear)}
-    layers = {path: layer for path, layer in layers.items() if not ours or path.startswith("blocks/")}
-    if not layers:
+    linear = {"/".join(map(str, keys)): m for keys, m in nnx.iter_modules(model) if type(m) in (Linear, nnx.Linear)}
+    kernels = {path: layout.params[f"{path}/kernel".lstrip("/")] for path in linear}
+    if isinstance(model, Model):  # not its stem or heads
+        kernels = {path: kernel for path, kernel in kernels.items() if path.partition("/")[0] in model.stacks}
+    if not kernels:
         raise ZooError(f"{type(model).__name__} has no zoo.layers.Linear or nnx.Linear to adapt.")
-    chosen = matching(settings.targets, layers, "linear layer") if settings.targets else set(layers)
+    depths = {path: kernel.depth for path, kernel in kernels.items()}
+    chosen = matching(settings.targets, depths, "linear layer") if settings.targets else dict.fromkeys(kernels)
+    untrained = {*provenance_of(model).new, *(model.class_head if isinstance(model, Model) else ())}
     for path, param in variables(model, nnx.Param).items():
-        param.set_metadata(frozen=not (ours and re.match("head/(kernel|bias)", path)))  # a Mixer's classes may be new
-    for path in chosen:
-        _adapt(layers[path], layout.params[f"{path}/kernel".lstrip("/")], settings)
-    for param in variables(model, nnx.LoRAParam).values():
+        update_traits(param, frozen=path not in untrained)
+    for path, layers in chosen.items():
+        _adapt(linear[path], kernels[path], settings, layers)
+    for path, param in variables(model, nnx.LoRAParam).items():
         if param.get_metadata("layout", None) is None:
-            settle(param, layout, place(declared(param), layout.rules, layout.mesh.shape, layout.zero))
+            settle(param, layout, place(declared(path, param), layout.rules, layout.mesh.shape, layout.zero))
     setattr(model, ATTRIBUTE, settings)
 
 
 def initialize_adapters(model: Any, seed: int) -> None:
-    """`down` is random and `up` is zero. Those that have their values stay."""
-    adapters = variables(model, nnx.LoRAParam)
-    like = {path: x for path, x in values(model, nnx.LoRAParam).items() if isinstance(x, jax.ShapeDtypeStruct)}
-    stds = {path: std for path in like if (std := adapters[path].get_metadata("std", None)) is not None}
+    """`down` is random and `up` is zero. Those that have their values stay.
 
-    def init() -> dict[str, jax.Array]:
-        keys = {path: jax.random.fold_in(jax.random.key(seed), zlib.crc32(path.encode()) >> 1) for path in stds}
-        return {
-            path: std * jax.random.normal(keys[path], like[path].shape) if std else jnp.zeros(like[path].shape)
-            for path, std in stds.items()
-        }
+    In a layer that was not picked both are zero, so that neither ever gets a gradient.
+    """
+    traits = {path: traits_of(param) for path, param in variables(model, nnx.LoRAParam).items()}
+    like = {
+        path: x
+        for path, x in values(model, nnx.LoRAParam).items()
+        if isinstance(x, jax.ShapeDtypeStruct) and traits[path].adapter_std is not None
+    }
 
-    assign_initial(model, init, {path: like[path] for path in stds})
+    def initial(path: str) -> jax.Array:
+        std, layers, zeros = traits[path].adapter_std, traits[path].adapter_layers, jnp.zeros(like[path].shape)
+        if not std:
+            return zeros
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(path.encode()) >> 1)
+        random = std * jax.random.normal(key, zeros.shape)
+        return random if layers is None else zeros.at[np.array(layers)].set(random[np.array(layers)])
+
+    assign_initial(model, lambda: {path: initial(path) for path in like}, like)
 
 
 def adapter_of(paths: Container[str], kernel: str) -> tuple[str, str] | None:
@@ -107,7 +124,7 @@ class AdaptedLinear(nnx.Linear):
         return y + (self.scale * (inputs @ self.lora_a[...] @ self.lora_b[...])).astype(y.dtype)
 
 
-def _adapt(layer: Any, kernel: Any, settings: LoRA) -> None:
+def _adapt(layer: Any, kernel: Placement, settings: LoRA, layers: Layers) -> None:
     ours = isinstance(layer, Linear)
     dims = list(zip(kernel.axes, kernel.shape, strict=True))
     start = kernel.axes.count("layers") if ours else len(dims) - 2
@@ -117,7 +134,10 @@ def _adapt(layer: Any, kernel: Any, settings: LoRA) -> None:
     def factor(dims: list[tuple[str | None, int]], std: float) -> nnx.LoRAParam:
         axes, shape = zip(*stack, *dims, strict=True)
         abstract = jax.ShapeDtypeStruct(shape, jnp.float32)
-        return nnx.LoRAParam(abstract, out_sharding=axes, eager_sharding=False, gathered_in_layer=ours, std=std)
+        traits = Traits(
+            Role.ADAPTER, gathered_in_layer=ours, pipelined=kernel.pipelined, adapter_std=std, adapter_layers=layers
+        )
+        return nnx.LoRAParam(abstract, out_sharding=axes, eager_sharding=False, traits=traits)
 
     down, up = factor(inputs + rank, (3 * math.prod(n for _, n in inputs)) ** -0.5), factor(rank + outputs, 0.0)
     if ours:

@@ -1,17 +1,28 @@
-"""What the zoo's models share: a config, their origin, and dropout keys that `train()` and `eval()` switch."""
+"""What models that are built from a config share: that config, their origin, and dropout keys."""
 
-from typing import Any
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
 
 from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError
+from zoo.layers.stacks import depth_of, stacking_of
 from zoo.models.provenance import Provenance
+from zoo.models.specs import ModelSpec
+from zoo.sharding.variables import declared, variables
 
 Key = jax.Array | None
 
 
 class Model(nnx.Module):
+    spec: ModelSpec
+    stacks: tuple[str, ...] = ("blocks",)  # the attributes that hold its layers, in order
+    class_head: ClassVar[tuple[str, ...]] = ()  # the parameters that are made anew for other classes
+
     def __init__(self, config: Any, rngs: nnx.Rngs, drops: bool) -> None:
         self.config = config
         self.tokenizer: Tokenizer | None = None
@@ -19,6 +30,23 @@ class Model(nnx.Module):
         self.lora: Any = None
         self.deterministic = True
         self.noise = nnx.Rngs(dropout=rngs.dropout()).dropout if drops else None
+
+    def describe(self, seq_len: int | None) -> Mapping[str, str]:
+        """The choices that were made for this platform and layout."""
+        return {}
+
+    def current_config(self) -> Any:
+        """`config`, with as many layers as the model has now: a user may have sliced some off."""
+        stacks = [getattr(self, name) for name in self.stacks]
+        depth = sum(map(depth_of, stacks))
+        if depth == len(self.spec.blocks):
+            return self.config
+        if len(stacks) > 1 or stacking_of(stacks[0]).settings:
+            raise ZooError(
+                f"This model was built with {len(self.spec.blocks)} layers that differ, and now has {depth}. To keep "
+                "the first ones, use zoo.load(source, layers=..., warm_start=True)."
+            )
+        return self.config.override({"layers": depth})
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The switch that `nnx.view` uses.
@@ -31,3 +59,41 @@ class Model(nnx.Module):
 
     def _key(self) -> Key:
         return None if self.deterministic or self.noise is None else self.noise()
+
+    def __repr__(self) -> str:
+        """A line for each parameter."""
+        params = variables(self, nnx.Param)
+        rows, count, layout = [("parameter", "shape", "axes", "role", "stored")], 0, None
+        for path, param in params.items():
+            placement, layout = param.get_metadata("placement", None), param.get_metadata("layout", None)
+            tensor = placement or declared(path, param)
+            count += math.prod(tensor.unpadded if tensor.shape == param.shape else param.shape)
+            stored = _listed(placement.storage) if placement and any(placement.storage) else "whole"
+            rows.append((path, _listed(param.shape), _listed(tensor.axes), tensor.role, stored))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        where = f", {layout.dtype} compute, {layout}" if layout else ""
+        return "\n".join([f"{type(self).__name__}: {count:,} parameters{where}", *table])
+
+    __str__ = __repr__
+
+
+def _listed(entries: Any) -> str:
+    return ", ".join("*".join(entry) if isinstance(entry, tuple) else str(entry or "-") for entry in entries)
+
+
+def takes_segments(model: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(model).parameters.values()
+    return any(p.name == "segments" or p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+def call_on_rows(model: Callable[..., Any], inputs: Any, segments: Any) -> Any:
+    """A user's `__call__` need not take `segments`, unless the rows are packed."""
+    if segments is None:
+        return model(inputs)
+    if takes_segments(model):
+        return model(inputs, segments=segments)
+    if any(p.kind == p.VAR_POSITIONAL for p in inspect.signature(model).parameters.values()):
+        return model(inputs, segments)
+    name = getattr(model, "__qualname__", type(model).__name__)
+    raise ZooError(f"These examples are packed, so {name} must take segments= to keep them apart.")

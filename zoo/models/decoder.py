@@ -1,172 +1,223 @@
-"""The decoder-only Transformer. GPT-2, Llama and Mixtral differ only in the parts that the config names."""
+"""The decoder-only Transformer. Every architecture of text is this class, built from another spec."""
 
-import functools
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from zoo import layers
 from zoo.data.batch import check_length, check_like, check_tokens
-from zoo.layers import dropout, grouped
-from zoo.layers.attention import positions
-from zoo.layers.base import split_key
-from zoo.layers.cache import Cache
-from zoo.layers.embedding import Vocabulary
-from zoo.layers.kernels import Segments
-from zoo.layers.loss import nan_if_outside
-from zoo.layers.stack import compiled, describe_stack
-from zoo.models.base import Key, Model
+from zoo.kernels import grouped
+from zoo.kernels.attention import Segments, positions
+from zoo.kernels.loss import nan_if_outside
+from zoo.layers.attention import Attention
+from zoo.layers.base import dropout, overrides, split_key
+from zoo.layers.cache import decoding_step
+from zoo.layers.embedding import Embedding, PositionEmbedding, Vocabulary
+from zoo.layers.specs import ExpertsSpec
+from zoo.layers.stacks import compiled, describe_stack, run_stack
+from zoo.models.base import Key, Model, call_on_rows
 from zoo.models.config import DecoderConfig
-from zoo.sharding.variables import shared_layout
+from zoo.models.routing import REQUEST, USAGE, Request
+from zoo.models.specs import DecoderSpec
+from zoo.sharding.variables import layout_of
 
 Tokens = Int[Array, "batch seq"]
 Hidden = Float[Array, "batch seq embed"]
-Weights = Float[Array, "batch seq"] | None
-Rows = Int[Array, " batch"]
-Logits = Float[Array, "batch vocab"]
-Sums = dict[str, jax.Array]
+PerToken = Float[Array, "batch seq"]
+Sums = dict[str, Any]  # the routers', each with a leading dimension of layers
 
 
-def _norm(config: DecoderConfig) -> layers.LayerNorm | layers.RMSNorm:
-    return (layers.RMSNorm if config.norm == "rms" else layers.LayerNorm)(config.width, config.norm_eps)
+class Rows(NamedTuple):
+    """What the blocks see of a batch."""
+
+    inputs: Tokens
+    segments: Segments
+    weights: PerToken | None
 
 
-class Block(nnx.Module):
-    def __init__(self, c: DecoderConfig, rngs: nnx.Rngs) -> None:
-        # The smaller output weights keep the residual stream's variance flat in depth.
-        common: dict[str, Any] = {"rngs": rngs, "out_std": 0.02 / math.sqrt(2 * c.layers)}
-        rotary = layers.Rotary(c.rope_theta, c.rope_factor, c.rope_low, c.rope_high, c.rope_original_len)
-        self.dropout = c.dropout
-        self.attention_norm = _norm(c)
-        self.attention = layers.Attention(
-            c.width,
-            c.heads,
-            kv_heads=c.kv_heads,
-            rotary=rotary if c.positions == "rotary" else None,
-            bias=c.bias,
-            dropout=c.attention_dropout,
-            kernel=c.attention,
-            **common,
-        )
-        self.mlp_norm = _norm(c)
-        self.mlp: Any = (
-            layers.Experts(c.width, c.hidden, c.experts, c.top_k, **common)
-            if c.experts
-            else layers.MLP(c.width, c.hidden, activation=c.activation, bias=c.bias, **common)
-        )
+class Scored(NamedTuple):
+    """A batch with targets."""
 
-    def __call__(self, x: Hidden, segments: Segments, weights: Weights, key: Key) -> tuple[Hidden, Sums]:
-        keys = split_key(key, 3)
-        x = x + dropout(self.attention(self.attention_norm(x), segments, keys[0]), self.dropout, keys[1])
-        return self._feed_forward(x, weights, keys[2])
-
-    @functools.partial(jax.jit, static_argnums=3)
-    def begin(self, x: Hidden, segments: Tokens, slots: int) -> tuple[Hidden, Cache]:
-        h, cache = self.attention.begin(self.attention_norm(x), segments, slots)
-        return self._feed_forward(x + h)[0], cache
-
-    @jax.jit  # traced once for all layers
-    def extend(self, x: Hidden, cache: Cache, first: jax.Array, slot: jax.Array) -> tuple[Hidden, Cache]:
-        h, cache = self.attention.extend(self.attention_norm(x), cache, first, slot)
-        return self._feed_forward(x + h)[0], cache
-
-    def _feed_forward(self, x: Hidden, weights: Weights = None, key: Key = None) -> tuple[Hidden, Sums]:
-        h = self.mlp_norm(x)
-        h, routing = self.mlp(h, weights) if isinstance(self.mlp, layers.Experts) else (self.mlp(h), {})
-        return x + dropout(h, self.dropout, key), routing
+    inputs: Tokens
+    segments: Segments
+    weights: PerToken
+    targets: Tokens
 
 
 class Decoder(Model):
-    def __init__(self, c: DecoderConfig, rngs: nnx.Rngs) -> None:
-        self.embedding = layers.Embedding(c.vocab_size, c.width, rngs=rngs)
-        self.positions = layers.PositionEmbedding(c.seq_len, c.width, rngs=rngs) if c.positions == "learned" else None
-        self.blocks = layers.stack(lambda rngs: Block(c, rngs), c.layers, rngs)
-        self.norm = _norm(c)
-        self.head = None if c.tied else layers.Embedding(c.vocab_size, c.width, rngs=rngs)
-        super().__init__(c, rngs, drops=bool(c.dropout or c.attention_dropout))
+    """`spec` defaults to the config's.
+
+    A subclass may override `__call__` or `hidden_states`. The loss, scoring and decoding then go through that method.
+    """
+
+    spec: DecoderSpec
+
+    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs, spec: DecoderSpec | None = None) -> None:
+        self.spec = spec = spec or config.spec()
+        self.embedding = Embedding(spec.vocab_size, spec.width, rngs=rngs)
+        self.embedding_scale = spec.embedding_scale
+        self.positions = PositionEmbedding(spec.positions, spec.width, rngs=rngs) if spec.positions else None
+        self.stacks = tuple(stack.name for stack in spec.stacks())
+        for stack in spec.stacks():
+            setattr(self, stack.name, stack.build(rngs))
+        self.norm = spec.norm.build(spec.width)
+        self.head = None if spec.tied else Embedding(spec.vocab_size, spec.width, rngs=rngs)
+        self.logit_scale = spec.logit_scale
+        drops = config.dropout > 0 or any(block.dropout or block.attention.dropout for block in spec.blocks)
+        super().__init__(config, rngs, drops)
 
     def __call__(self, inputs: Tokens, segments: Segments = None) -> Float[Array, "batch seq vocab"]:
         """Float32 logits for the token after each position."""
-        inputs = self._checked(inputs)
-        return self._logits(inputs, check_like("segments", segments, inputs), self._key())
+        if overrides(self, Decoder, "hidden_states"):
+            return self._logits_of(call_on_rows(self.hidden_states, inputs, segments))
+        return self._on_request(self._logits, inputs, segments)
+
+    def hidden_states(self, inputs: Tokens, segments: Segments = None, *, layers: bool = False) -> Hidden:
+        """The states after the last norm. With `layers`: every block's output, `[layers, batch, seq, width]`."""
+        return self._on_request(self._hidden_states, inputs, segments, every_layer=layers)
+
+    def token_logprobs(self, batch: Mapping[str, Any], *, aux: bool = False) -> Any:
+        """The float32 log-probability of each target, without ever forming the whole batch's logits.
+
+        With `aux` it also gives, for each row, the routers' losses per token, times their coefficients.
+        """
+        rows = self._rows(batch)
+        logprobs, routing = self._score(rows, per_token=True, by_row=aux)
+        counted = (rows.targets >= 0) & (rows.targets < self.config.vocab_size)
+        logprobs = jnp.where(counted, logprobs, jnp.where(rows.weights == 0, 0, jnp.nan))
+        logprobs += nan_if_outside(rows.inputs, self.config.vocab_size)
+        if not aux:
+            return logprobs
+        USAGE.current().taken = True
+        weight = jnp.sum(rows.weights, axis=1, dtype=jnp.float32)
+        if not routing:
+            return logprobs, jnp.zeros_like(weight)
+        extra = self._router_loss(routing["balance_loss"].array.mean(0), routing["z_loss"].array.mean(0))
+        return logprobs, extra / jnp.where(weight == 0, 1, weight)
 
     def loss(self, batch: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, Sums]:
         """The sum to minimise, its weight and the metrics, without ever forming the whole batch's logits."""
-        inputs = self._checked(batch["inputs"])
-        targets, weights, segments = (check_like(n, batch.get(n), inputs) for n in ("targets", "weights", "segments"))
-        weights = jnp.ones(inputs.shape, jnp.float32) if weights is None else weights
-        total, metrics = self._loss(inputs, targets, weights, segments, self._key())
-        return total, jnp.sum(weights, dtype=jnp.float32), metrics
-
-    def _begin(self, blocks: list[Block], inputs: Tokens, first: Rows, slots: int) -> tuple[Logits, list[Cache]]:
-        """The logits after prompts that start at `first`, and each layer's cache. `blocks` are ours, unstacked."""
-        segments = (jnp.arange(inputs.shape[1]) >= first[:, None]).astype(jnp.int32)
-        x, head = self._embed(inputs, positions(inputs.shape[1], segments))
-        caches = []
-        for block in blocks:
-            x, cache = block.begin(x, segments, slots)
-            caches.append(cache)
-        return head.logits(self.norm(x[:, -1:]))[:, 0], caches
-
-    def _extend(
-        self, blocks: list[Block], tokens: Rows, caches: list[Cache], first: Rows, slot: jax.Array
-    ) -> tuple[Logits, list[Cache]]:
-        (x, head), caches = self._embed(tokens[:, None], (slot - first)[:, None]), list(caches)
-        for index, block in enumerate(blocks):
-            x, caches[index] = block.extend(x, caches[index], first, slot)
-        return head.logits(self.norm(x))[:, 0], caches
-
-    def describe(self, seq_len: int) -> dict[str, str]:
-        """The choices that were made for this platform and layout."""
-        c, platform = self.config, shared_layout([self.norm.scale]).platform
-        experts = {"experts": f"top {c.top_k} of {c.experts}, {grouped.choose(platform).name} grouped product"}
-        return {
-            "attention": self.blocks.attention.choose_kernel(seq_len)[1],
-            **(experts if c.experts else {}),
-            "layers": describe_stack(self.blocks, c.remat, c.scan),
-        }
-
-    @compiled
-    def _logits(self, inputs: Tokens, segments: Segments, key: Key) -> jax.Array:
-        x, head, _ = self._hidden(inputs, segments, None, key)
-        return head.logits(x)
-
-    @compiled
-    def _loss(
-        self, inputs: Tokens, targets: Tokens, weights: jax.Array, segments: Segments, key: Key
-    ) -> tuple[jax.Array, Sums]:
-        c = self.config
-        x, head, routing = self._hidden(inputs, segments, weights, key)
-        total = (self.head or head).cross_entropy(x, targets, weights, c.loss_chunk)
-        total += nan_if_outside(jnp.stack([inputs, jnp.where(weights == 0, 0, targets)]), c.vocab_size)
+        inputs, _, weights, targets = rows = self._rows(batch)
+        total, routing = self._score(rows, per_token=False, by_row=False)
+        total += nan_if_outside(jnp.stack([inputs, jnp.where(weights == 0, 0, targets)]), self.config.vocab_size)
+        weight = jnp.sum(weights, dtype=jnp.float32)
+        USAGE.current().taken = True
         if not routing:
-            return total, {}
+            return total, weight, {}
         balance, z = routing["balance_loss"].mean(), routing["z_loss"].mean()  # over the layers
         metrics = {**routing, "loss": total, "balance_loss": balance, "z_loss": z}
-        return total + c.balance_coef * balance + c.z_coef * z, metrics
+        return total + self._router_loss(balance, z), weight, metrics
 
-    def _hidden(
-        self, inputs: Tokens, segments: Segments, weights: Weights, key: Key
+    def describe(self, seq_len: int | None) -> dict[str, str]:
+        c, blocks = self.config, getattr(self, self.stacks[-1])
+        own = not isinstance(getattr(blocks, "attention", None), Attention)
+        found = {"attention": "the model's own" if own else blocks.attention.choose_kernel(seq_len)[1]}
+        if windows := [block.attention.mask.window for block in self.spec.blocks if block.attention.mask.window]:
+            found["window"] = f"{max(windows):,} tokens, in {len(windows)} of {len(self.spec.blocks)} layers"
+        if routers := [block.mlp.router for block in self.spec.blocks if isinstance(block.mlp, ExpertsSpec)]:
+            product = grouped.choose(layout_of(self).platform).name
+            found["experts"] = f"top {routers[0].top_k} of {routers[0].experts}, {product} grouped product"
+        if overrides(self, Decoder):
+            found["loss"] = f"through {type(self).__name__}.__call__, which forms all the logits"
+        return {**found, "layers": describe_stack(blocks, c.remat, c.scan)}
+
+    def _score(self, rows: Scored, per_token: bool, by_row: bool) -> tuple[jax.Array, Sums]:
+        """Each target's log-probability, or else the weighted cross-entropy; and the routers' sums."""
+        if not (overrides(self, Decoder) or overrides(self, Decoder, "hidden_states")):
+            value, routing = self._fused_score(rows, self._key(), per_token=per_token, by_row=by_row)
+            self._note_routing(routing)
+            return value, routing
+        with REQUEST.opened(Request(rows.weights, by_row)) as request:
+            if not overrides(self, Decoder):
+                x = call_on_rows(self.hidden_states, rows.inputs, rows.segments)
+                return self._score_hidden(x, None, rows, per_token), request.sums
+            logits = call_on_rows(self, rows.inputs, rows.segments).astype(jnp.float32)
+        hit = jnp.arange(logits.shape[-1]) == rows.targets[..., None]
+        logprobs = jnp.where(hit, jax.nn.log_softmax(logits), 0).sum(-1)
+        counted = jnp.where(rows.weights == 0, 0, logprobs)  # a subclass may rule a token out with minus infinity
+        return logprobs if per_token else -jnp.sum(counted * rows.weights), request.sums
+
+    def _on_request(self, method: Any, inputs: Any, segments: Any, **options: bool) -> jax.Array:
+        inputs, request = self._checked(inputs), REQUEST.current()
+        weights = request.weights if request.weights is not None and request.weights.shape == inputs.shape else None
+        rows = Rows(inputs, check_like("segments", segments, inputs), weights)
+        result, request.sums = method(rows, self._key(), by_row=request.by_row, **options)
+        self._note_routing(request.sums)
+        return result
+
+    @compiled("by_row")
+    def _logits(self, rows: Rows, key: Key, *, by_row: bool) -> tuple[jax.Array, Sums]:
+        x, table, routing = self._run(rows, key, by_row)
+        return self._logits_of(self.norm(x[:, -1:] if decoding_step() else x), table), routing
+
+    @compiled("by_row", "every_layer")
+    def _hidden_states(self, rows: Rows, key: Key, *, by_row: bool, every_layer: bool) -> tuple[jax.Array, Sums]:
+        x, _, routing = self._run(rows, key, by_row, every_layer)
+        return x if every_layer else self.norm(x), routing
+
+    @compiled("per_token", "by_row")
+    def _fused_score(self, rows: Scored, key: Key, *, per_token: bool, by_row: bool) -> tuple[jax.Array, Sums]:
+        x, table, routing = self._run(rows, key, by_row)
+        return self._score_hidden(self.norm(x), table, rows, per_token), routing
+
+    def _run(
+        self, rows: Rows | Scored, key: Key, by_row: bool, every_layer: bool = False
     ) -> tuple[Hidden, Vocabulary, Sums]:
-        c, keys = self.config, split_key(key, 2)
-        x, head = self._embed(inputs, positions(inputs.shape[1], segments))
-        x = dropout(x, c.dropout, keys[0])
-        x, routing = layers.run_stack(self.blocks, x, segments, weights, key=keys[1], remat=c.remat, scan=c.scan)
-        return self.norm(x), head, routing
+        """The last block's output, or every block's. The embedding's table comes too, so that it is gathered once."""
+        c, step, length = self.config, decoding_step(), rows.inputs.shape[1]
+        embedding_key, key = split_key(key, 2)
+        table = self.embedding.gathered()
+        x = self.embedding(rows.inputs) if overrides(self.embedding, Embedding) else table.lookup(rows.inputs)
+        x = x if self.embedding_scale == 1 else x * self.embedding_scale
+        if self.positions is not None:
+            x = self.positions(x, jnp.maximum(step.positions(length), 0) if step else positions(length, rows.segments))
+        x = dropout(x, c.dropout, embedding_key)
+        outputs, routings = [], []
+        for index, name in enumerate(self.stacks):
+            blocks = getattr(self, name)
+            if by_row:
+                blocks = nnx.clone(blocks)
+                blocks.set_attributes(sums_by_row=True, raise_if_not_found=False)
+            own_key = jax.random.fold_in(key, index) if index and key is not None else key
+            how = {"key": own_key, "remat": c.remat, "scan": c.scan, "every_layer": every_layer}
+            x, routing = run_stack(blocks, x, rows.segments, rows.weights, **how)
+            outputs.append(x)
+            routings += [routing] if routing else []
+            x = x[-1] if every_layer else x
+        routing = jax.tree.map(lambda *parts: jnp.concatenate(parts), *routings) if routings else {}
+        return jnp.concatenate(outputs) if every_layer else x, table, routing
 
-    def _embed(self, inputs: Tokens, where: Tokens) -> tuple[Hidden, Vocabulary]:
-        """The first hidden state, and the table that will score the last."""
-        vocabulary = self.embedding.gathered()
-        x = vocabulary.lookup(inputs)
-        x = x if self.positions is None else self.positions(x, where)
-        return x, vocabulary if self.head is None else self.head.gathered()
+    def _logits_of(self, x: Hidden, table: Vocabulary | None = None) -> jax.Array:
+        head = self.head.gathered() if self.head else table or self.embedding.gathered()
+        return head.logits(self._scaled(x[:, -1:] if decoding_step() else x))
+
+    def _score_hidden(self, x: Hidden, table: Vocabulary | None, rows: Scored, per_token: bool) -> jax.Array:
+        head: Any = self.head or table or self.embedding.gathered()
+        if per_token:
+            return head.logprobs(self._scaled(x), rows.targets, self.config.loss_chunk)
+        return head.cross_entropy(self._scaled(x), rows.targets, rows.weights, self.config.loss_chunk)
+
+    def _scaled(self, x: Hidden) -> Hidden:
+        return x if self.logit_scale == 1 else x * self.logit_scale
+
+    def _router_loss(self, balance: jax.Array, z: jax.Array) -> jax.Array:
+        return self.config.balance_coef * balance + self.config.z_coef * z
+
+    def _note_routing(self, routing: Sums) -> None:
+        if routing and (self.config.balance_coef or self.config.z_coef):
+            USAGE.current().routed = True
+
+    def _rows(self, batch: Mapping[str, Any]) -> Scored:
+        inputs = self._checked(batch["inputs"])
+        segments, weights = (check_like(name, batch.get(name), inputs) for name in ("segments", "weights"))
+        weights = jnp.ones(inputs.shape, jnp.float32) if weights is None else weights
+        return Scored(inputs, segments, weights, check_like("targets", batch["targets"], inputs))
 
     def _checked(self, inputs: Any) -> Tokens:
         inputs = check_tokens("inputs", inputs, self.config.vocab_size)
-        check_length(inputs.shape[1], self.config.seq_len)
+        if not decoding_step():  # which pads its prompts
+            check_length(inputs.shape[1], self.config.seq_len)
         return inputs

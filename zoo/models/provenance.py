@@ -12,11 +12,12 @@ class Provenance:
 
     address: str | None = None
     classes: tuple[str, ...] | None = None
+    new: tuple[str, ...] = ()  # the parameters that a warm start did not find
     _original: str = dataclasses.field(default="{}", repr=False)
 
     @classmethod
     def of(cls, address: str | None, original: Mapping[str, Any] | None, classes: Sequence[str] | None) -> "Provenance":
-        return cls(address, tuple(classes or ()) or None, json.dumps(original or {}))
+        return cls(address, tuple(classes or ()) or None, _original=json.dumps(original or {}))
 
     @property
     def original(self) -> dict[str, Any]:

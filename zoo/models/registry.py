@@ -1,102 +1,58 @@
-"""The zoo's names, each with a config and a recipe for training it from scratch."""
+"""The architectures and the named models that this process knows."""
 
-import dataclasses
-import json
 import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from zoo.errors import ZooError
-from zoo.models.config import Config, DecoderConfig, MixerConfig
-from zoo.models.custom import ORIGIN, CustomConfig
+from zoo.errors import ZooError, unknown
+from zoo.models.architecture import Architecture, Size
+from zoo.models.config import Config, DecoderConfig
+from zoo.models.custom import CustomConfig
+from zoo.models.gemma3 import GEMMA3
+from zoo.models.gpt2 import GPT2
+from zoo.models.llama import LLAMA
+from zoo.models.mixer import MIXER
+from zoo.models.mixtral import MIXTRAL
+from zoo.models.qwen3 import QWEN3
 
+SHIPPED = (GPT2, LLAMA, MIXTRAL, QWEN3, GEMMA3, MIXER)
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """What `zoo train` uses where it is told nothing."""
+ARCHITECTURES: dict[str, Architecture] = {architecture.name: architecture for architecture in SHIPPED}
+MODELS: dict[str, Size] = {name: size for architecture in SHIPPED for name, size in architecture.sizes.items()}
 
-    batch_size: int = 32
-    steps: int = 2000
-    lr: float = 1e-3
-    tokenizer: str = "bytes"
-
-    def batch_for(self, unit: int) -> int:
-        """The batch size, rounded up to a multiple of `unit`."""
-        return -(-self.batch_size // unit) * unit
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    config: Any
-    recipe: Recipe = Recipe()
-
-
-def _gpt(layers: int, width: int, heads: int, vocab_size: int, seq_len: int, **parts: Any) -> DecoderConfig:
-    return DecoderConfig(layers=layers, width=width, heads=heads, vocab_size=vocab_size, seq_len=seq_len, **parts)
-
-
-def _llama(*shape: int, **parts: Any) -> DecoderConfig:
-    return _gpt(*shape, norm="rms", activation="swiglu", positions="rotary", bias=False, **parts)
-
-
-def _mixer(layers: int, width: int, image_size: int, patch_size: int, classes: int, **parts: Any) -> MixerConfig:
-    return MixerConfig(
-        layers=layers, width=width, image_size=image_size, patch_size=patch_size, classes=classes, **parts
-    )
-
-
-_NANO = Recipe(12, 2000, 3e-3)
-_LARGE: dict[str, Any] = {"kv_heads": 8, "mlp_width": 14336, "tied": False, "remat": "full"}
-
-MODELS = {
-    "gpt-nano": Entry(_gpt(4, 128, 4, 256, 64), _NANO),
-    "gpt-mini": Entry(_gpt(6, 384, 6, 256, 256)),
-    "gpt-small": Entry(_gpt(12, 768, 12, 50257, 1024, remat="matmuls"), Recipe(32, 10_000, 6e-4, "gpt2")),
-    "gpt-medium": Entry(_gpt(24, 1024, 16, 50257, 1024, remat="matmuls"), Recipe(32, 10_000, 3e-4, "gpt2")),
-    "gpt-large": Entry(_gpt(36, 1280, 20, 50257, 1024, remat="full"), Recipe(32, 10_000, 2.5e-4, "gpt2")),
-    "gpt-xl": Entry(_gpt(48, 1600, 25, 50257, 1024, remat="full"), Recipe(32, 10_000, 2e-4, "gpt2")),
-    "llama-nano": Entry(_llama(4, 128, 4, 256, 64, kv_heads=2, mlp_width=256), _NANO),
-    "llama-135m": Entry(
-        _llama(30, 576, 9, 49152, 8192, kv_heads=3, mlp_width=1536, rope_theta=1e5, remat="matmuls"),
-        Recipe(4, 10_000, 1e-3, "HuggingFaceTB/SmolLM2-135M"),
-    ),
-    "llama-8b": Entry(
-        _llama(32, 4096, 32, 128256, 8192, rope_theta=5e5, **_LARGE),
-        Recipe(32, 10_000, 3e-4, "meta-llama/Meta-Llama-3-8B"),
-    ),
-    "moe-nano": Entry(_llama(4, 128, 4, 256, 64, kv_heads=2, mlp_width=128, experts=8), Recipe(12, 2000, 1.5e-3)),
-    "moe-small": Entry(
-        _llama(12, 768, 12, 50257, 1024, mlp_width=1024, experts=8, remat="matmuls"), Recipe(32, 10_000, 6e-4, "gpt2")
-    ),
-    "moe-8x7b": Entry(
-        _llama(32, 4096, 32, 32000, 32768, rope_theta=1e6, experts=8, **_LARGE),
-        Recipe(32, 10_000, 3e-4, "mistralai/Mixtral-8x7B-v0.1"),
-    ),
-    "mixer-nano": Entry(_mixer(4, 64, 32, 8, 10), Recipe(64, 1000, 3e-3)),
-    "mixer-s16": Entry(_mixer(8, 512, 224, 16, 1000), Recipe(256, 10_000, 1e-3)),
-    "mixer-b16": Entry(_mixer(12, 768, 224, 16, 1000, remat="matmuls"), Recipe(256, 10_000, 1e-3)),
-    "mixer-l16": Entry(_mixer(24, 1024, 224, 16, 1000, remat="full"), Recipe(256, 10_000, 5e-4)),
-}
-
-PRETRAINED = {
-    "gpt-small": "openai-community/gpt2",
-    "gpt-medium": "openai-community/gpt2-medium",
-    "gpt-large": "openai-community/gpt2-large",
-    "gpt-xl": "openai-community/gpt2-xl",
-    "llama-135m": "HuggingFaceTB/SmolLM2-135M",
-    "llama-8b": "meta-llama/Meta-Llama-3-8B",
-    "moe-8x7b": "mistralai/Mixtral-8x7B-v0.1",
-    "mixer-b16": "timm/mixer_b16_224.goog_in21k_ft_in1k",
-    "mixer-l16": "timm/mixer_l16_224.goog_in21k_ft_in1k",
-}
-
-FAMILIES: dict[str, Any] = {config.family: config for config in (DecoderConfig, MixerConfig)}
+# A plain decoder from a checkpoint borrows the recipe of one of these. The list is fixed, so that a new size changes
+# nobody's defaults.
+RECIPE_LENDERS = (
+    *("gpt-nano", "gpt-mini", "gpt-small", "gpt-medium", "gpt-large", "gpt-xl"),
+    *("llama-135m", "llama-8b"),
+)
 
 
 def list_models() -> list[str]:
     """The names that `zoo.load` knows."""
     return list(MODELS)
+
+
+def config_of(name: str, **changes: Any) -> Any:
+    """The config of a named model, with these fields changed."""
+    if name not in MODELS:
+        raise unknown("model", name, MODELS)
+    return MODELS[name].config.override(changes)
+
+
+def register_architecture(architecture: Architecture) -> None:
+    """Add an architecture for this process: its sizes become names, and its checkpoints and Hub folders load."""
+    if not isinstance(architecture, Architecture):
+        raise ZooError(f"This takes an Architecture, not {architecture!r}. For a model alone, use zoo.register.")
+    if architecture.name in ("decoder", *(shipped.name for shipped in SHIPPED)):
+        raise ZooError(f"{architecture.name} is one of the zoo's own architectures. Choose another name.")
+    for name, size in architecture.sizes.items():
+        _check_name(name)
+        if type(size.config) is not architecture.config_type:
+            raise ZooError(f"The config of {name} is not a {architecture.config_type.__name__}.")
+    ARCHITECTURES[architecture.name] = architecture
+    MODELS.update(architecture.sizes)
 
 
 def register(
@@ -111,27 +67,32 @@ def register(
     `factory` gets `rngs` if it has that parameter, and config overrides as keywords. `rules` place new logical axes.
     `loss` is what the commands train it with.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or not callable(factory):
+    _check_name(name)
+    if not callable(factory):
         raise ZooError("zoo.register takes a name like 'my-model' and a function that builds the model.")
-    if name in MODELS and isinstance(MODELS[name].config, Config):
+    MODELS[name] = Size(CustomConfig(name, factory, rules, loss, registered=True))
+
+
+def _check_name(name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+        raise ZooError(f"A model's name is like 'my-model', not {name!r}.")
+    # A name that the zoo gained later may be a user's already.
+    if any(name in architecture.sizes for architecture in (GPT2, LLAMA, MIXTRAL, MIXER)):
         raise ZooError(f"{name} is one of the zoo's own models. Choose another name.")
-    MODELS[name] = Entry(CustomConfig(name, factory, rules, loss, registered=True))
 
 
-def nearest(config: Config) -> Entry:
-    """For a checkpoint: the zoo's model of that family that is closest to it in width."""
-    family = (entry for entry in MODELS.values() if type(entry.config) is type(config))
-    return min(family, key=lambda entry: abs(math.log(entry.config.width / config.width)))
+def families() -> dict[str, type[Config]]:
+    """The types of config, by the names that checkpoints give them."""
+    own = {name: each.config_type for name, each in ARCHITECTURES.items() if each.config_type is not DecoderConfig}
+    return {"decoder": DecoderConfig, **own}
 
 
-def is_zoo_model(model: Any) -> bool:
-    """Whether the model's config alone rebuilds it. A user's model may well have one of our configs."""
-    return type(model).__module__.startswith("zoo.models.")
+def nearest(config: Config) -> Size:
+    """For weights that have no name: the named model of that family that is closest in width, for its recipe."""
+    names = RECIPE_LENDERS if type(config) is DecoderConfig else MODELS
+    family = [MODELS[name] for name in names if type(MODELS[name].config) is type(config)]
 
+    def distance(size: Size) -> float:
+        return abs(math.log(size.config.fields()["width"] / config.width))
 
-def describe_model(model: Any) -> dict[str, Any] | None:
-    """What a checkpoint records in order to build the model again."""
-    if is_zoo_model(model):
-        return {"family": model.config.family, "config": model.config.fields()}
-    origin = getattr(model, ORIGIN, None)
-    return origin and {"name": origin.name, "config": json.loads(origin.arguments)}
+    return min(family, key=distance, default=Size(config))

@@ -1,21 +1,32 @@
-"""What one microbatch asks of one device, weights aside: counted for the zoo's models, and traced for others."""
+"""What one microbatch asks of one device, weights aside: counted from a model's spec, or else traced."""
 
+import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-from zoo.layers import loss
-from zoo.models.config import DecoderConfig, MixerConfig
+from zoo.kernels import loss
+from zoo.layers.base import overrides
+from zoo.layers.counts import Conditions, Counts
+from zoo.layers.specs import FLOPS_PER_WEIGHT
+from zoo.models.base import Model
+from zoo.models.decoder import Decoder
+from zoo.models.specs import DecoderSpec
 from zoo.planning.sketch import Inventory, Sketch
-from zoo.sharding.dispatch import HEADROOM
-from zoo.sources import Inputs
+from zoo.sources.inputs import Inputs
 
 TRACED_ROWS = 1009  # a prime, by which an array with the batch's rows is told from a weight
+BLIND_TOKENS = 1024  # in a row, where nothing is known
+LOGIT_TRAFFIC = 16  # bytes moved for each logit: it is written and read three times in float32, give or take a cast
+# In a layer, forward and backward; with remat="full", once more.
+PASSES = {"none": 2, "matmuls": 2, "full": 3}
+# Each pass sends the routed rows to their experts and back. Without a third pass, the rows go out once more.
+EXPERT_SWAPS = {"none": 5, "matmuls": 5, "full": 6}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,84 +46,85 @@ Counter = Callable[[Sketch, int, Any], Needs]  # layout, rows of a replica, rema
 
 def counter(inventory: Inventory) -> Counter | None:
     """None for a model that cannot be run on made-up inputs."""
-    config, inputs = inventory.step.source.config, inventory.step.inputs
+    model, inputs = inventory.trainer.model, inventory.step.inputs
     if inputs is None:
         return None
-    if isinstance(config, DecoderConfig):
-        return functools.partial(_decoder, config, inputs.seq_len or 0)
-    return functools.partial(_mixer, config) if isinstance(config, MixerConfig) else _traced(inventory, inputs)
+    if isinstance(model, Model):
+        return functools.partial(_counted, model, collections.Counter(model.spec.blocks), inputs.seq_len)
+    return _traced(inventory, inputs)
 
 
 def blind(parameters: int, layout: Sketch, rows: int, remat: Any) -> Needs:
     """With nothing known of the activations, only splitting the batch is credited with saving work."""
-    return Needs(0, 0, 0, 0, flops=6 * parameters * rows * 1024, moved=0, exchanged={})
+    return Needs(0, 0, 0, 0, flops=FLOPS_PER_WEIGHT * parameters * rows * BLIND_TOKENS, moved=0, exchanged={})
 
 
-def _decoder(c: DecoderConfig, seq: int, layout: Sketch, rows: int, remat: str) -> Needs:
-    size, tp, cp, pp = layout.dtype.itemsize, *(layout.size(axis) for axis in ("tp", "cp", "pp"))
-    tokens, layers, head_dim = rows * seq / cp, c.layers / pp, c.width // c.heads
-    unit = tokens * size / tp  # bytes for each feature
-    fused = c.attention != "plain" and not c.attention_dropout and cp == 1 and layout.platform != "cpu"
-    fused &= seq % 128 == 0 if layout.platform == "tpu" else size == 2
-    wide = -(-head_dim // 128) * 128 if fused and layout.platform == "tpu" else head_dim  # as the kernel stores it
-    kv_heads = max(c.kv_heads or c.heads, tp)
-    picks = c.top_k * (HEADROOM if layout.size("ep") > 1 else 1) if c.experts else 1
-    hidden, gates = picks * c.hidden, 2 if c.activation == "swiglu" else 1
-    routed = picks * c.width * tp if c.experts else 0
-    scores = 0 if fused else c.heads * seq * (0.56 if seq > 256 else 0.75 if seq > 128 else 1) * (1 + 4 / size)
-    if cp > 1:
-        scores = c.heads * min(512, seq / cp / 2) / 2 * (1 + 4 / size)  # a tile against a half, of the device's two
-    products = (c.heads + 2 * kv_heads) * head_dim + c.heads * wide + c.width + gates * hidden + routed
-    everything = products + 3 * c.width + hidden + (c.heads + 2 * kv_heads) * (wide - head_dim) + c.width
-    kept = {"full": c.width, "matmuls": c.width + products, "none": everything + scores * (cp == 1)}[remat]
-    block = (everything if remat != "none" else 0) + 2 * scores + gates * hidden + 2 * routed + 2 * c.width * (tp + 1)
+def _counted(model: Model, blocks: dict[Any, int], seq_len: int | None, layout: Sketch, rows: int, remat: str) -> Needs:
+    """`blocks` has each distinct block's spec, with how many there are of it."""
+    spec, passes, itemsize = model.spec, PASSES[remat], layout.dtype.itemsize
+    tp, cp, pp = (layout.size(axis) for axis in ("tp", "cp", "pp"))
+    at = Conditions(spec.tokens(seq_len), layout.platform, itemsize, tp, cp, layout.size("ep"))
+    each = {block: block.counts(at) for block in blocks}
+    stage = sum((each[block] * (count / pp) for block, count in blocks.items()), Counts())  # of one stage's layers
+    layers = len(spec.blocks) / pp
+    tokens = rows * at.seq / cp
+    unit = tokens * itemsize / tp  # the bytes on a device of one number for each token
+    stream = spec.width * unit
 
-    table = layout.params["head/table"] if "head/table" in layout.params else layout.params["embedding/table"]
-    vocab, scored = table.shape[0] // layout.pieces(table.compute), max(1, int(tokens / (pp if rows % pp == 0 else 1)))
-    tiles = 1 if c.tied else loss.vocabulary_tiles(layout, table, scored)
-    chunk = (
-        scored / tiles if tiles > 1 else min(scored, c.loss_chunk or loss.default_chunk(layout.platform, scored, vocab))
-    )
+    def all_kept(counts: Counts) -> float:
+        return counts.products + counts.others
 
-    head, attention = 6 * c.vocab_size * c.width, 6 * c.layers * c.width * seq
-    body = c.flops_per_example(seq) / seq - head
-    again = {"none": 0, "matmuls": 0 if fused or cp > 1 else attention, "full": body}[remat] / 3
-    passes = 3 if remat == "full" else 2
-    stream = tokens * c.width * size
+    inputs = layers * spec.width
+    kept = {"full": inputs, "matmuls": inputs + stage.products, "none": all_kept(stage) + stage.scores}[remat]
+    largest_block = max(counts.working + (0 if remat == "none" else all_kept(counts)) for counts in each.values())
+    recomputed = {"none": 0, "matmuls": stage.unsaved_flops, "full": stage.flops}[remat] / 3  # the forward third
+    head = _head(model, layout, rows, tokens)
+    # Each pass also gathers the two branches' inputs again, or has just recomputed them; then the embedding and loss.
+    stream_exchanges = 2 * stage.gathers + layers * passes + head.stream_exchanges
+    ring_hops = stage.keys_and_values * cp * (passes + 4 / itemsize)  # their gradients go round too, in float32
     return Needs(
-        saved=layers * kept * unit,
-        block=block * unit,
-        logits=chunk * vocab * (4 + size),
-        stream=stream / tp,
-        flops=tokens * ((body + again) / pp + head * (4 / 3 if tiles > 1 else 1) * scored / tokens) / tp,
-        moved=2 * passes * layers * unit * (everything + (scores if cp == 1 else c.heads * seq * 1.5))
-        + 16 * scored * vocab,
-        exchanged={
-            "tp": stream * (layers * {"none": 10, "matmuls": 10, "full": 11}[remat] + 4),
-            "ep": routed * unit * layers * {"none": 5, "matmuls": 5, "full": 6}[remat],
-            "cp": layers
-            * unit
-            * head_dim
-            * (2 * kv_heads * cp * (passes + 4 / size) + passes * 2 * (c.heads + kv_heads)),
-        },
-        head_tiles=tiles,
-    )
-
-
-def _mixer(c: MixerConfig, layout: Sketch, rows: int, remat: str) -> Needs:
-    tp, layers = layout.size("tp"), c.layers / layout.size("pp")
-    stream = rows * c.patches * c.width * layout.dtype.itemsize / tp
-    hidden = c.hidden / c.width + c.token_hidden / c.patches  # in units of the stream
-    everything, passes = 4 + 2 * hidden, 3 if remat == "full" else 2
-    return Needs(
-        saved=layers * stream * {"full": 1, "matmuls": 2 + hidden, "none": everything}[remat],
-        block=stream * (everything * (remat != "none") + hidden + 2 * (tp + 1)),
-        logits=rows * c.classes * 8,
+        saved=kept * unit,
+        block=largest_block * unit,
+        logits=head.logit_bytes,
         stream=stream,
-        flops=rows * c.flops_per_example() * (passes + 1) / 3 / layout.size("tp", "pp"),
-        moved=2 * passes * layers * stream * everything,
-        exchanged={"tp": stream * tp * layers * (8 + passes + 4)},  # the two transposes are swaps between devices
+        flops=(tokens * (stage.flops + recomputed) + head.flops) / tp,
+        moved=2 * passes * unit * (all_kept(stage) + stage.scores + stage.streamed) + head.moved,
+        exchanged={
+            "tp": stream * tp * stream_exchanges,
+            "ep": stage.routed * unit * EXPERT_SWAPS[remat],
+            "cp": (ring_hops + passes * stage.dealt) * unit,
+        },
+        head_tiles=head.tiles,
     )
+
+
+class _Head(NamedTuple):
+    """What is outside the blocks."""
+
+    logit_bytes: float
+    flops: float
+    moved: float = 0
+    stream_exchanges: int = 0
+    tiles: int = 1
+
+
+def _head(model: Model, layout: Sketch, rows: int, tokens: float) -> _Head:
+    spec, pp = model.spec, layout.size("pp")
+    if not isinstance(spec, DecoderSpec):
+        return _Head(rows * spec.classes * 2 * 4, rows * spec.flops_outside_blocks() / pp)  # logits and their gradient
+    table = layout.params.get("head/table") or layout.params["embedding/table"]
+    vocab = table.shape[0] // layout.pieces(table.compute)
+    scored = max(1, int(tokens / pp if rows % pp == 0 else tokens))  # the stages share out the rows
+    tiles = 1 if spec.tied else loss.vocabulary_tiles(layout, table, scored)
+    if overrides(model, Decoder):  # all the logits exist, with their softmax and their gradient
+        tiles, at_once = 1, 2.0 * scored
+    elif tiles > 1:
+        at_once = scored / tiles
+    else:
+        at_once = min(scored, model.config.loss_chunk or loss.default_chunk(layout.platform, scored, vocab))
+    flops = spec.flops_outside_blocks(scored) * (4 / 3 if tiles > 1 else 1)  # tiles run forward twice
+    logit_bytes = at_once * vocab * (4 + layout.dtype.itemsize)
+    return _Head(logit_bytes, flops, LOGIT_TRAFFIC * scored * vocab, stream_exchanges=4, tiles=tiles)
 
 
 def _traced(inventory: Inventory, inputs: Inputs) -> Counter | None:
@@ -150,7 +162,7 @@ def _traced(inventory: Inventory, inputs: Inputs) -> Counter | None:
             block=0,
             logits=2 * share * max(sizes),
             stream=unit * width,
-            flops=rows * flops / layout.size("pp", "cp", *["tp"] * bool(split)),
+            flops=rows * flops / layout.size("pp", "cp", *(["tp"] if split else [])),
             moved=4 * share * sum(sizes),
             exchanged={
                 "tp": 2 * unit * sides / layout.size("pp", "cp"),

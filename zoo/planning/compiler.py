@@ -59,9 +59,11 @@ def compile_step(job: Job) -> dict[str, Any]:
     """The compiler's figures for this job, or its `refusal`."""
     check_compiler(job.hardware)
     step = dataclasses.replace(job.step, source=dataclasses.replace(job.step.source, checkpoint=None))
-    for function in (getattr(step.source.config, name, None) for name in ("factory", "loss")):
+    config = step.source.config
+    for function in (step.source.build, step.source.loss, getattr(config, "factory", type(config))):
         module = sys.modules.get(getattr(function, "__module__", "__main__"))
-        if module and module.__name__ != "__main__" and not PathFinder.find_spec(module.__name__.partition(".")[0]):
+        package = module.__name__.partition(".")[0] if module else "__main__"
+        if module and package not in ("__main__", "zoo") and not PathFinder.find_spec(package):
             cloudpickle.register_pickle_by_value(module)  # the child could not import it
     try:
         pickled = cloudpickle.dumps(dataclasses.replace(job, step=step))

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from typing import Any
 
+from zoo.models.specs import DecoderSpec
 from zoo.planning.activations import Needs
 from zoo.planning.collectives import by_link
 from zoo.planning.sketch import Inventory, Sketch
@@ -17,8 +18,8 @@ MATRIX_SHARE = 0.7  # of the peak rate that large products reach
 UNHIDDEN = 0.2  # of the traffic that could run beside them, and does not
 LATENCY_S = 1e-5  # of a collective, for each doubling of its devices
 HOST_GB_S = 16
-
-Seconds = collections.Counter[str]
+ASSUMED_LAYERS = 8  # of a model without a spec
+COLLECTIVES_IN_A_LAYER = 8  # of activations: a gather and a scatter for each branch, forward and backward
 
 
 @dataclasses.dataclass
@@ -70,38 +71,44 @@ class Costs:
             for spec in (placement.storage, placement.compute, placement.update)
         )
         narrowed = layout.param_dtype == "bfloat16" and kind.itemsize == 4
-        itemsize, size, stacked = 2 if narrowed else kind.itemsize, layout.dtype.itemsize, "layers" in placement.axes
-        state = updated * (kind.optimizer + 4 * (narrowed and kind.trained))
-        calls = count * (placement.shape[0] / layout.size("pp") if stacked else 1)
+        itemsize = 2 if narrowed else kind.itemsize
+        size = layout.dtype.itemsize
+        stacked = "layers" in placement.axes
+        master_copy = 4 if narrowed and kind.trained else 0
+        state = updated * (kind.optimizer + master_copy)
+        layers_here = (placement.depth or 1) / (layout.size("pp") if placement.pipelined else 1)
+        calls = count * layers_here
         total["weights"] += stored * itemsize
         total["offloaded" if layout.offload else "optimizer"] += state
         most["state"] = max(most["state"], state / count)
         total["used"] += used
-        total["cast"] += used * size * (not layout.reshard if used > stored else stacked and itemsize > size)
+        is_split = used > stored
+        if not layout.reshard if is_split else stacked and itemsize > size:  # a copy lives through the whole step
+            total["cast"] += used * size
 
         compute, storage, update = (
             set(sum(to_cuts(s), ())) for s in (placement.compute, placement.storage, placement.update)
         )
         table = "vocab" in placement.axes
-        twice = layout.reshard and not table
-        self._gathers[stacked].add(
-            layout, (*storage - compute,), used * min(size, itemsize) * (1 + twice), calls * (1 + twice)
-        )
+        gathers = 2 if layout.reshard and not table else 1
+        self._gathers[stacked].add(layout, (*storage - compute,), used * min(size, itemsize) * gathers, calls * gathers)
         part = "table" if table else "layer"
-        if stacked:
-            total["layer_gathered"] += used / calls * count * size * (used > stored and layout.reshard)
-        else:
-            most[f"{part}_gathered"] = max(most[f"{part}_gathered"], used / count * size * (used > stored or table))
+        if stacked and is_split and layout.reshard:
+            total["layer_gathered"] += used / calls * count * size
+        elif not stacked and (is_split or table):
+            most[f"{part}_gathered"] = max(most[f"{part}_gathered"], used / count * size)
         if not kind.trained:
             return
         total["stack_gradients" if stacked else "other_gradients"] += 4 * updated
         total["unreduced"] += 4 * (updated * (layout.size("dp") if "dp" in update else 1))
-        whole = 4 * used / calls * (used > updated)  # a gradient before it is scattered
+        whole = 4 * used / calls if used > updated else 0  # a gradient before it is scattered
         if "expert" in placement.axes and "ep" in compute:  # the first round's, a later one's, and their sum
             total["rounds"] += 3 * 4 * used / calls * count
-        total["layer_whole"] += whole * count * stacked
+        if stacked:
+            total["layer_whole"] += whole * count
         most[f"{part}_whole"] = max(most[f"{part}_whole"], whole)
-        most["table"] = max(most["table"], 4 * used / count * table)
+        if table:
+            most["table"] = max(most["table"], 4 * used / count)
         copies = {*BATCH_AXES, "cp", "tp", "pp"} - compute
         scattered = update - compute - {"dp"}
         shard = 4 * used / layout.size(*scattered)
@@ -133,8 +140,8 @@ class Costs:
             saved += (2 * layout.size("pp") + 3) * needs.stream
         elif piped:
             saved = turns * (saved + 3 * layout.chunks * needs.stream)
-        accumulated = one * (microbatches > 1 or piped)
-        tied = getattr(self._inventory.step.source.config, "tied", False)
+        accumulated = one if microbatches > 1 or piped else 0
+        tied = isinstance(self._inventory.spec, DecoderSpec) and self._inventory.spec.tied
         gathered = max(total["layer_gathered"], most["layer_gathered"])
         if layout.platform == "gpu":  # its compiler gathers a layer ahead, and reduces a layer behind
             layer = 2 * (gathered + max(total["layer_whole"], most["layer_whole"]))
@@ -144,9 +151,9 @@ class Costs:
         room = (0.95 * layout.hardware.limit - total["weights"]) / SLACK - accumulated - total["cast"]
         moments = [  # at the loss, in the last layer's backward pass, at the embedding's gradient, and in the update
             saved + needs.logits + (most["table_gathered"] + most["table"]) / needs.head_tiles + 4 * needs.stream,
-            saved + math.hypot(needs.block, layer + total["rounds"]) + one + most["table_whole"] * tied,
+            saved + math.hypot(needs.block, layer + total["rounds"]) + one + (most["table_whole"] if tied else 0),
             one + most["table_whole"] * (2 if layout.platform == "tpu" else 1),
-            one + max(2 * most["state"], min(2 * total["offloaded"], room - one)) * layout.offload,
+            one + (max(2 * most["state"], min(2 * total["offloaded"], room - one)) if layout.offload else 0),
         ]
         return {
             "weight_bytes": total["weights"],
@@ -167,9 +174,10 @@ class Costs:
         if needs.head_tiles > 1:
             hidden.add(layout, ("fsdp",), outer * self._most["table_gathered"], 3 * outer * needs.head_tiles)
         waited.include(self._new_weights, 1)
-        layers = getattr(self._inventory.step.source.config, "layers", 8) / layout.size("pp")
+        spec = self._inventory.spec
+        layers = (len(spec.blocks) if spec else ASSUMED_LAYERS) / layout.size("pp")
         for axis, whole in needs.exchanged.items():
-            waited.add(layout, (axis,), turns * whole, turns * layers * 8)
+            waited.add(layout, (axis,), turns * whole, turns * layers * COLLECTIVES_IN_A_LAYER)
         if layout.size("pp") > 1:
             link, count = "DCN" if layout.arranged.dcn["pp"] > 1 else "ICI", 2 * turns * layout.chunks
             waited.send(layout, link, count * needs.stream, 2, count)

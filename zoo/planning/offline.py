@@ -15,12 +15,12 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import topologies
 
-from zoo.compilation import step_options
 from zoo.errors import ZooError
-from zoo.layers import kernels
+from zoo.kernels import attention as kernels
 from zoo.planning.collectives import traffic
 from zoo.planning.compiler import Job
 from zoo.planning.hardware import Hardware
+from zoo.runtime.compilation import step_options
 from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.mesh import granule_grid
 from zoo.sharding.variables import layout_of, values
@@ -107,7 +107,7 @@ def _cudnn_refusal(device: Any) -> str | None:
     return None
 
 
-def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any) -> jax.Array:
+def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, **_: Any) -> jax.Array:
     """Like the fused kernel, it needs its inputs and its output in the backward pass, and little else."""
 
     def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

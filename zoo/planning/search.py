@@ -11,6 +11,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from zoo.errors import ZooError
+from zoo.models.config import Config
+from zoo.models.specs import DecoderSpec
 from zoo.planning.activations import blind, counter
 from zoo.planning.costs import Costs
 from zoo.planning.hardware import Hardware
@@ -37,15 +39,15 @@ class Planner:
         microbatches: int | None = None,
         like: Trainer | None = None,
     ) -> None:
-        self.inventory, config = Inventory(step, hardware.chip.platform, like), step.source.config
+        self.inventory = Inventory(step, hardware.chip.platform, like)
         self.hardware, self.batch_size, self._microbatches = hardware, batch_size, microbatches
         counted = counter(self.inventory)
         self._needs = counted or functools.partial(blind, self.inventory.parameters)
         self.notes = (
             [] if counted else ["Activations are not counted: the model did not run on made-up tokens or images."]
         )
-        self._own_remat = config.remat if "remat" in config.tuning else None
-        self._remats = config.choices["remat"] if step.source.remat_is_open else [self._own_remat]
+        self._own_remat = self.inventory.remat
+        self._remats = Config.choices["remat"] if step.source.remat_is_open else [self._own_remat]
 
     def exactly(self, preset: Any) -> Row:
         """The row for what `zoo train` would run with this preset and nothing else chosen."""
@@ -59,7 +61,9 @@ class Planner:
     def layout(self, preset: Any, hardware: Hardware) -> Sketch:
         layout, step = self.inventory.sketch(preset, hardware), self.inventory.step
         parts, seq_len = 2 * layout.size("cp"), (step.inputs and step.inputs.seq_len) or 0
-        if parts > 2 and (getattr(step.source.config, "attention_dropout", False) or seq_len % parts):
+        spec = self.inventory.spec
+        drops = isinstance(spec, DecoderSpec) and any(block.attention.dropout for block in spec.blocks)
+        if parts > 2 and (drops or seq_len % parts):
             raise ZooError(f"cp={parts // 2} needs a length that {parts} divides, and attention without dropout.")
         if layout.size("pp") > 1 and not self.inventory.pipelines:
             raise ZooError("pp needs layers from zoo.layers.stack.")
@@ -69,9 +73,9 @@ class Planner:
         """Those that fit by their time, then the others by their memory. A name goes before the sizes it stands for."""
         rows = sorted(self._rows(self.hardware), key=_rank)
         if not rows:
+            parts = f" in {self._microbatches} microbatches" if self._microbatches else ""
             raise ZooError(
-                f"No layout on {self.hardware.devices} devices divides a global batch of {self.batch_size}"
-                f"{f' in {self._microbatches} microbatches' * bool(self._microbatches)}. "
+                f"No layout on {self.hardware.devices} devices divides a global batch of {self.batch_size}{parts}. "
                 f"A multiple of {self.hardware.devices * (self._microbatches or 1)} does."
             )
         return rows
@@ -101,7 +105,7 @@ class Planner:
                 layout.check_batch(self.batch_size, self._microbatches or 1)
             except ZooError:
                 continue
-            same = (*layout.sizes.items(), layout.zero * (layout.size("dp", "ep") > 1), layout.schedule)
+            same = (*layout.sizes.items(), layout.zero if layout.size("dp", "ep") > 1 else 0, layout.schedule)
             if preset in PRESETS or same not in seen:
                 seen.add(same)
                 yield self._best(layout)
@@ -109,8 +113,8 @@ class Planner:
     def _mixes(self, hardware: Hardware) -> Iterator[str]:
         tensors, rules, devices = self.inventory.distinct, self.inventory.rules, hardware.devices
         inside = [split_sizes(axis, tensors, rules, hardware.per_granule) for axis in ("ep", "cp", "tp")]
-        # 1f1b takes a model apart, which only the zoo's own are known to allow.
-        schedules = ["", ",schedule=1f1b"] if self._own_remat else [""]
+        # 1f1b takes a model apart, which one that is built from a spec is known to allow.
+        schedules = ["", ",schedule=1f1b"] if self.inventory.spec else [""]
         for pp, ep, cp, tp in itertools.product(stage_counts(1, tensors, devices), *inside):
             rest, uneven = divmod(devices, pp * ep * cp * tp)
             if uneven or hardware.per_granule % (ep * cp * tp) or self.batch_size % (rest * ep):
@@ -124,7 +128,7 @@ class Planner:
                 sizes = {"pp": pp, "dp": rest // fsdp, "fsdp": fsdp, "ep": ep, "cp": cp, "tp": tp}
                 text = spell({axis: size for axis, size in sizes.items() if size > 1} or {"dp": 1})
                 zeros = ["", ",zero=1", ",zero=2"][: 1 if sizes["dp"] * ep == 1 else 3 if fsdp == pp == 1 else 2]
-                yield from (text + zero + schedule for zero in zeros for schedule in schedules[: 1 + (pp > 1)])
+                yield from (text + zero + schedule for zero in zeros for schedule in (schedules if pp > 1 else [""]))
 
     def _best(self, layout: Sketch) -> Row:
         costs, rows = Costs(self.inventory, layout), []
@@ -155,7 +159,13 @@ def choice_flags(row: Row, fields: Mapping[str, Any] | None = None) -> list[str]
     """What a row chose, as flags of `zoo train`, with these other fields of the model's config."""
     fields = {**(fields or {}), **({"remat": row["remat"]} if row["remat"] else {})}
     pairs = [f"{name}={value}" for name, value in fields.items()]
-    return ["--preset", row["preset"], "--microbatches", str(row["microbatches"]), *["--set"] * bool(pairs), *pairs]
+    return [
+        "--preset",
+        row["preset"],
+        "--microbatches",
+        str(row["microbatches"]),
+        *(["--set", *pairs] if pairs else []),
+    ]
 
 
 def highlights(rows: list[Row]) -> list[Row]:

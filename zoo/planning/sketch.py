@@ -12,11 +12,13 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+from zoo.models.base import Model
 from zoo.planning.hardware import Hardware
 from zoo.planning.step import Step
 from zoo.sharding.layout import Layout, Tensor, to_cuts
 from zoo.sharding.presets import Preset
 from zoo.sharding.resolve import arrange, compute_type, levers, place
+from zoo.sharding.traits import traits_of
 from zoo.sharding.variables import layout_of, values, variables
 from zoo.training.optimizers import owner
 from zoo.training.trainer import Trainer
@@ -62,10 +64,11 @@ class Inventory:
         self.trainer = like or step.trainer("ddp", jax.local_devices()[:1])
         layout, arrays = layout_of(self.trainer.model), values(self.trainer.model)
         self.rules, self.parameters = layout.rules, layout.parameters
-        self.pipelines = any(
-            x.get_metadata("stacked", False) for x in variables(self.trainer.model, nnx.Param).values()
-        )
-        self.tensors = {path: Tensor(p.shape, p.axes, p.unpadded) for path, p in layout.params.items()}
+        model = self.trainer.model
+        self.spec = model.spec if isinstance(model, Model) else None
+        self.remat: str | None = model.config.remat if isinstance(model, Model) else None
+        self.pipelines = any(traits_of(param).stacked for param in variables(model, nnx.Param).values())
+        self.tensors = {path: placement.declaration() for path, placement in layout.params.items()}
         self.other_weights = sum(map(_bytes, values(self.trainer.model, nnx.Not(nnx.Param)).values()))
         self.other_optimizer, own = 0, collections.Counter[str]()
         for keys, leaf in jax.tree.leaves_with_path(self.trainer.opt_state):

@@ -7,8 +7,9 @@ from typing import Any
 import optax
 
 from zoo.errors import ZooError
-from zoo.options import UpdateOptions
-from zoo.sources import Inputs, Source
+from zoo.models.custom import CustomConfig
+from zoo.sources.inputs import Inputs
+from zoo.sources.source import Source
 from zoo.training.optimizers import optimizer
 from zoo.training.trainer import Trainer
 
@@ -28,7 +29,7 @@ class Step:
     def of(
         cls, source: Source, seq_len: int | None = None, rules: Mapping[str, str | None] | None = None, **fields: Any
     ) -> "Step":
-        if rules:
+        if rules and isinstance(source.config, CustomConfig):
             rules = {**(source.config.rules or {}), **rules}
             source = dataclasses.replace(source, config=dataclasses.replace(source.config, rules=rules))
         try:
@@ -37,11 +38,6 @@ class Step:
             if error.__cause__ is None:  # the mistake is the user's, not a failed guess at the inputs
                 raise
             return cls(source, None, **fields)
-
-    @classmethod
-    def asked(cls, source: Source, options: UpdateOptions) -> "Step":
-        names = ("dtype", "param_dtype", "freeze", "optimizer")
-        return cls.of(source, options.seq_len, **{name: getattr(options, name) for name in names})
 
     def trainer(self, preset: Any, devices: Sequence[Any], remat: str | None = None, microbatches: int = 1) -> Trainer:
         """A trainer to compile, not to run."""

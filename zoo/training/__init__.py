@@ -1,1 +1,1 @@
-"""The training step, the trainer, and whole runs."""
+"""`Trainer`, its step and its optimizers."""

@@ -12,7 +12,7 @@ from zoo.data.batch import Batch
 from zoo.sharding.collectives import Split, constrain, cut_rows
 from zoo.sharding.layout import Layout, to_cuts
 from zoo.sharding.variables import is_key
-from zoo.sharding.weights import sum_copies
+from zoo.sharding.weights import sum_copies, without_dp
 
 Arrays = dict[str, jax.Array]  # by variable path
 
@@ -107,8 +107,7 @@ def accumulate_per_replica(
     grads = {}
     for path, share in shares.items():
         update = to_cuts(layout.params[path].update)
-        own = tuple(tuple(axis for axis in axes if axis != "dp") for axes in update)  # reduced over the rest already
-        grads[path] = sum_copies(layout, Split(share, own, ("dp",)), update)
+        grads[path] = sum_copies(layout, Split(share, without_dp(update), ("dp",)), update)
     return grads, sums, state
 
 

@@ -3,6 +3,8 @@
 So the loss must run inside the schedule, and the model is taken apart at its `run_stack` call: tracing it up to there
 gives the stack's input, and tracing it again with the stack's output put in gives the loss. All stages share that work.
 A stage keeps only its inputs, for at most 2p - 1 microbatches, and runs forward again on the way back.
+
+If a loss calls `run_stack` again, as it would for a reference model, that call takes one microbatch through the stages.
 """
 
 import functools
@@ -16,14 +18,17 @@ from jax.sharding import PartitionSpec as P
 
 from zoo.data.batch import Batch
 from zoo.errors import ZooError
-from zoo.layers.stack import StackCall, intercepted
+from zoo.layers.stacks import Hook, StackCall, intercepted
 from zoo.sharding.collectives import constrain, cut_rows, token_cuts
 from zoo.sharding.layout import Layout
 from zoo.sharding.stages import on_stages, pass_on
 from zoo.sharding.variables import is_key
 from zoo.training.gradients import Arrays, Forward, Sums, in_update_layout
 
-ONE_STACK = "schedule=1f1b needs a model that runs all its layers in one call of run_stack. Use schedule=gpipe."
+NO_STACK = (
+    "schedule=1f1b needs a call of run_stack on the model's own weights, outside any jax.jit of yours. "
+    "Use schedule=gpipe."
+)
 
 
 class Flow(NamedTuple):
@@ -34,40 +39,67 @@ class Flow(NamedTuple):
     args: dict[int, jax.Array]  # the blocks' other arguments that are floats, by their place among the leaves
 
 
+class Packet(NamedTuple):
+    """A microbatch on its way forward: its `flow`, and what has no gradient."""
+
+    flow: Flow
+    args: dict[int, jax.Array]
+    key: jax.Array | None
+
+
+class Ahead(NamedTuple):
+    """The forward direction, with a leading dimension of stages: their outputs, and their inputs of late."""
+
+    sent: Packet
+    kept: Packet
+
+
+class Behind(NamedTuple):
+    """The backward direction: the gradient of each stage's input, and the parameters' gradients so far."""
+
+    sent: Flow
+    totals: Arrays
+
+
 class _Reached(Exception):
     def __init__(self, call: StackCall) -> None:
         self.call = call
 
 
 class _Parts:
-    """The model before, in and after its stack, for microbatch number `index`."""
+    """The model before and after its stack, for microbatch number `index`."""
 
     def __init__(self, forward: Forward, frozen: Arrays, state: Arrays, batches: Batch) -> None:
-        self._forward, self._frozen, self._state, self._batches = forward, frozen, state, batches
+        self._forward = forward
+        self._frozen = frozen
+        self._state = state
+        self._batches = batches
 
     def before(self, params: Arrays, index: Any) -> StackCall:
-        def stop(call: StackCall) -> Any:
-            raise _Reached(call)
+        def stop(call: StackCall) -> None:
+            if self._is_the_stack(call, params):
+                raise _Reached(call)
 
         try:
             self._run(stop, params, index)
         except _Reached as reached:
             return reached.call
-        raise ZooError(ONE_STACK)
+        raise ZooError(NO_STACK)
 
     def after(self, params: Arrays, flow: Flow, index: Any) -> tuple[jax.Array, tuple[Sums, Arrays]]:
-        calls = []
+        answers = [(flow.x, flow.extras)]
 
         def answer(call: StackCall) -> Any:
-            calls.append(call)
-            return flow.x, flow.extras
+            return answers.pop() if answers and self._is_the_stack(call, params) else None
 
         sums, state = self._run(answer, params, index)
-        if len(calls) > 1:
-            raise ZooError(ONE_STACK)
         return sums.loss, (sums, {path: x if is_key(x) else state[path] for path, x in self._state.items()})
 
-    def _run(self, hook: Any, params: Arrays, index: Any) -> tuple[Sums, Arrays]:
+    def _is_the_stack(self, call: StackCall, params: Arrays) -> bool:
+        """Its arrays must be the very objects that the model was given, or their gradients would go astray."""
+        return set(map(id, call.stacked)) <= set(map(id, [*self._frozen.values(), *params.values()]))
+
+    def _run(self, hook: Hook, params: Arrays, index: Any) -> tuple[Sums, Arrays]:
         fold = jnp.vectorize(jax.random.fold_in)
         state = {path: fold(x, index) if is_key(x) else x for path, x in self._state.items()}
         batch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), self._batches)
@@ -75,93 +107,141 @@ class _Parts:
             return self._forward({**self._frozen, **params}, state, batch)
 
 
+class _Stages:
+    """One tick of all the stages, in either direction. `call` is the stack's, for the first microbatch."""
+
+    def __init__(self, layout: Layout, call: StackCall, params: Arrays) -> None:
+        self._layout = layout
+        self._call = call
+        self.count = layout.size("pp")
+        self.most_kept = 2 * self.count - 1
+        self._trained = {path: i for path, x in params.items() for i, a in enumerate(call.stacked) if a is x}
+
+    def forward(self, tick: Any, entering: Packet, ahead: Ahead) -> Ahead:
+        return self._on_stages(self._forward)(tick, entering, ahead.sent, ahead.kept, self._call.stacked)
+
+    def backward(self, tick: Any, entering: Flow, sent: Flow, kept: Packet) -> tuple[Arrays, Flow]:
+        """The gradients of the stack's parameters, and of each stage's input."""
+        return self._on_stages(self._backward)(tick, entering, sent, kept, self._call.stacked)
+
+    def _on_stages(self, function: Any) -> Any:
+        return on_stages(self._layout, function, in_specs=(P(), P(), P("pp"), P("pp"), P("pp")), out_specs=P("pp"))
+
+    def _forward(self, tick: Any, entering: Packet, sent: Packet, kept: Packet, stacked: list[jax.Array]) -> Ahead:
+        packet = self._receive(entering, sent, at_stage=0, step=1)
+        packet = packet._replace(flow=self._placed(packet.flow))
+        slot = tick % self.most_kept
+        kept = jax.tree.map(lambda slots, x: lax.dynamic_update_index_in_dim(slots, x, slot, 0), _own(kept), packet)
+        return _shared(Ahead(packet._replace(flow=self._run(stacked, packet)), kept))
+
+    def _backward(self, tick: Any, entering: Flow, sent: Flow, kept: Packet, stacked: list[jax.Array]) -> Any:
+        stages_after = self.count - 1 - lax.axis_index("pp")
+        slot = (tick - 2 * stages_after) % self.most_kept
+        packet = jax.tree.map(lambda slots: lax.dynamic_index_in_dim(slots, slot, keepdims=False), _own(kept))
+
+        def run(trained: Arrays, flow: Flow) -> Flow:
+            arrays = list(stacked)
+            for path, place in self._trained.items():
+                arrays[place] = trained[path]
+            return self._run(arrays, packet._replace(flow=flow))
+
+        _, pull_back = jax.vjp(run, {path: stacked[place] for path, place in self._trained.items()}, packet.flow)
+        grads, d_input = pull_back(self._placed(self._receive(entering, sent, at_stage=self.count - 1, step=-1)))
+        return grads, _shared(d_input)
+
+    def _run(self, stacked: list[jax.Array], packet: Packet) -> Flow:
+        me = lax.axis_index("pp")
+        leaves, structure = jax.tree.flatten(self._call.args)
+        arrays = {**packet.flow.args, **packet.args}
+        args = jax.tree.unflatten(structure, [arrays.get(place, leaf) for place, leaf in enumerate(leaves)])
+        key = None if packet.key is None else jax.random.fold_in(packet.key, me)
+        x, own = self._call.stage(stacked, packet.flow.x, args, key, me)
+        extras = jax.tree.map(
+            lambda a, e: lax.dynamic_update_slice_in_dim(a, e, me * len(e), 0), packet.flow.extras, own
+        )
+        return Flow(x, extras, packet.flow.args)
+
+    def _receive(self, entering: Any, sent: Any, at_stage: int, step: int) -> Any:
+        """What the neighbour sent, or at the pipeline's end what is `entering` it."""
+        pick = functools.partial(jnp.where, lax.axis_index("pp") == at_stage)
+        return jax.tree.map(pick, entering, pass_on(_own(sent), step))
+
+    def _placed(self, flow: Flow) -> Flow:
+        return flow._replace(x=constrain(self._layout, flow.x, token_cuts(self._layout, flow.x.shape[:2])))
+
+
+class _Schedule:
+    def __init__(self, layout: Layout, microbatches: int, parts: _Parts, params: Arrays) -> None:
+        self._layout = layout
+        self._microbatches = microbatches
+        self._parts = parts
+        self._params = params
+        call = parts.before(params, 0)
+        self._stages = _Stages(layout, call, params)
+        extras = jax.eval_shape(lambda: call.stage(call.stacked, call.x, call.args, call.key, 0)[1])
+        self._no_extras = jax.tree.map(jnp.zeros_like, extras)
+
+    def run(self) -> tuple[Arrays, Sums, Arrays]:
+        """p - 1 ticks forward, m both ways, and p - 1 backward."""
+        stages, first = self._stages.count, self._packet(self._params, 0)
+        no_gradient = jax.tree.map(jnp.zeros_like, first.flow)
+        ticks = np.arange(self._microbatches + 2 * stages - 2)
+        filling, steady, draining = np.split(ticks, [stages - 1, self._microbatches + stages - 1])
+        ahead = Ahead(self._copies(first, stages), self._copies(first, stages, self._stages.most_kept))
+        zeros = in_update_layout(self._layout, jax.tree.map(jnp.zeros_like, self._params))
+        behind = Behind(self._copies(no_gradient, stages), zeros)
+
+        ahead, _ = lax.scan(lambda ahead, tick: (self._forward(ahead, tick), None), ahead, filling)
+        (ahead, behind), (sums, states) = lax.scan(self._both_ways, (ahead, behind), steady)
+        behind, _ = lax.scan(
+            lambda behind, tick: (self._back(behind, ahead, tick, no_gradient), None), behind, draining
+        )
+        return behind.totals, jax.tree.map(lambda x: x.sum(0), sums), jax.tree.map(lambda x: x[-1], states)
+
+    def _both_ways(self, carry: tuple[Ahead, Behind], tick: Any) -> Any:
+        ahead, behind = carry
+        ahead = self._forward(ahead, tick)
+        finished = jax.tree.map(lambda x: x[-1], ahead.sent.flow)
+        differentiate = jax.grad(self._parts.after, (0, 1), has_aux=True)
+        (grads, d_finished), results = differentiate(self._params, finished, tick - self._stages.count + 1)
+        behind = behind._replace(totals=self._add(behind.totals, grads))
+        return (ahead, self._back(behind, ahead, tick, d_finished)), results
+
+    def _forward(self, ahead: Ahead, tick: Any) -> Ahead:
+        entering = self._packet(self._params, jnp.minimum(tick, self._microbatches - 1))
+        return self._stages.forward(tick, entering, ahead)
+
+    def _back(self, behind: Behind, ahead: Ahead, tick: Any, entering: Flow) -> Behind:
+        """A stage with no microbatch yet, or none left, gets a gradient of zero and so adds nothing."""
+        of_stack, sent = self._stages.backward(tick, entering, behind.sent, ahead.kept)
+        leaving = jnp.maximum(tick - 2 * (self._stages.count - 1), 0)  # the microbatch back at the first stage
+        _, pull_back = jax.vjp(lambda params: self._packet(params, leaving).flow, self._params)
+        (before_stack,) = pull_back(_own(sent))
+        return Behind(sent, self._add(self._add(behind.totals, of_stack), before_stack))
+
+    def _packet(self, params: Arrays, index: Any) -> Packet:
+        call = self._parts.before(params, index)
+        arrays = {i: x for i, x in enumerate(jax.tree.leaves(call.args)) if isinstance(x, jax.Array)}
+        floats = {i: x for i, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+        others = {i: x for i, x in arrays.items() if i not in floats}
+        return Packet(Flow(call.x, self._no_extras, floats), others, call.key)
+
+    def _add(self, totals: Arrays, grads: Arrays) -> Arrays:
+        return {**totals, **{path: totals[path] + x for path, x in in_update_layout(self._layout, grads).items()}}
+
+    def _copies(self, tree: Any, *counts: int) -> Any:
+        def copy(x: jax.Array) -> jax.Array:
+            return constrain(self._layout, jnp.broadcast_to(x, (*counts, *np.shape(x))), (("pp",),), free=True)
+
+        return jax.tree.map(copy, tree)
+
+
 def accumulate(
     forward: Forward, layout: Layout, microbatches: int, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch
 ) -> tuple[Arrays, Sums, Arrays]:
-    """What `gradients.accumulate` gives, in p - 1 ticks forward, m both ways and p - 1 backward."""
-    stages, inner = layout.size("pp"), {path for path in params if "layers" in layout.params[path].axes}
-    depth = 2 * stages - 1
+    """What `gradients.accumulate` gives."""
     parts = _Parts(forward, frozen, state, jax.tree.map(lambda x: cut_rows(layout, x, microbatches), batch))
-    first = parts.before(params, 0)
-    # Where each trained array is among the stack's, which are the very objects that the model was given.
-    places = {path: i for path in inner for i, a in enumerate(first.stacked) if a is params[path]}
-    if len(places) < len(inner):
-        raise ZooError(ONE_STACK)
-    leaves, structure = jax.tree.flatten(first.args)
-    blank = jax.eval_shape(lambda: first.stage(first.stacked, first.x, first.args, first.key)[1])
-    blank = jax.tree.map(jnp.zeros_like, blank)
-
-    def stage(own: Arrays, stacked: list[jax.Array], flow: Flow, side: Any) -> Flow:
-        me, stacked = lax.axis_index("pp"), list(stacked)
-        for path, place in places.items():
-            stacked[place] = own[path]
-        arrays, key = {**flow.args, **side[0]}, None if side[1] is None else jax.random.fold_in(side[1], me)
-        x, extras = first.stage(
-            stacked, flow.x, jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)]), key
-        )
-        extras = jax.tree.map(lambda a, e: lax.dynamic_update_slice_in_dim(a, e, me * len(e), 0), flow.extras, extras)
-        return Flow(x, extras, flow.args)
-
-    def arrive(end: int, new: Any, passed: Any, step: int) -> Any:
-        pick = functools.partial(jnp.where, lax.axis_index("pp") == end)
-        flow, *side = jax.tree.map(pick, new, pass_on(_own(passed), step))
-        return flow._replace(x=constrain(layout, flow.x, token_cuts(layout, flow.x.shape[:2]))), *side
-
-    @functools.partial(on_stages, layout, in_specs=(P(), P(), P("pp"), P("pp"), P("pp")), out_specs=P("pp"))
-    def stages_forward(tick: Any, new: Any, passed: Any, kept: Any, stacked: Any) -> Any:
-        flow, side = packet = arrive(0, new, passed, 1)
-        kept = jax.tree.map(lambda a, x: lax.dynamic_update_index_in_dim(a, x, tick % depth, 0), _own(kept), packet)
-        return _shared(((stage({path: stacked[i] for path, i in places.items()}, stacked, flow, side), side), kept))
-
-    @functools.partial(on_stages, layout, in_specs=(P(), P(), P("pp"), P("pp"), P("pp")), out_specs=P("pp"))
-    def stages_backward(tick: Any, new: Any, passed: Any, kept: Any, stacked: Any) -> Any:
-        slot = (tick - 2 * (stages - 1 - lax.axis_index("pp"))) % depth
-        flow, side = jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, slot, keepdims=False), _own(kept))
-        own = {path: stacked[i] for path, i in places.items()}
-        back = jax.vjp(lambda own, flow: stage(own, stacked, flow, side), own, flow)[1]
-        grads, d_flow = back(*arrive(stages - 1, (new,), (passed,), -1))
-        return grads, _shared(d_flow)
-
-    def packet(params: Arrays, index: Any) -> Any:
-        call = parts.before(params, index)
-        arrays = {i: x for i, x in enumerate(jax.tree.leaves(call.args)) if isinstance(x, jax.Array)}
-        floats = {i: arrays.pop(i) for i, x in list(arrays.items()) if jnp.issubdtype(x.dtype, jnp.inexact)}
-        return Flow(call.x, blank, floats), (arrays, call.key)
-
-    def add(totals: Arrays, grads: Arrays) -> Arrays:
-        return {**totals, **{path: totals[path] + x for path, x in in_update_layout(layout, grads).items()}}
-
-    def go_forward(ahead: Any, tick: Any) -> Any:
-        return stages_forward(tick, packet(params, jnp.minimum(tick, microbatches - 1)), *ahead, first.stacked)
-
-    def go_back(behind: Any, kept: Any, tick: Any, d_flow: Flow) -> Any:
-        """A stage with no microbatch yet, or none left, gets a gradient of zero and so adds nothing."""
-        passed, totals = behind
-        grads, passed = stages_backward(tick, d_flow, passed, kept, first.stacked)
-        index = jnp.maximum(tick - 2 * (stages - 1), 0)
-        (entry,) = jax.vjp(lambda params: packet(params, index)[0], params)[1](_own(passed))
-        return passed, add(add(totals, grads), entry)
-
-    def both_ways(carry: Any, tick: Any) -> Any:
-        ahead, (passed, totals) = go_forward(carry[0], tick), carry[1]
-        flow = jax.tree.map(lambda x: x[-1], ahead[0][0])
-        (grads, d_flow), results = jax.grad(parts.after, (0, 1), has_aux=True)(params, flow, tick - stages + 1)
-        return (ahead, go_back((passed, add(totals, grads)), ahead[1], tick, d_flow)), results
-
-    def copies(tree: Any, *counts: int) -> Any:
-        return jax.tree.map(
-            lambda x: constrain(layout, jnp.broadcast_to(x, (*counts, *np.shape(x))), (("pp",),), free=True), tree
-        )
-
-    start = packet(params, 0)
-    nothing, ticks = jax.tree.map(jnp.zeros_like, start[0]), np.arange(microbatches + 2 * stages - 2)
-    filling, steady, draining = np.split(ticks, [stages - 1, microbatches + stages - 1])
-    ahead = copies(start, stages), copies(start, stages, depth)
-    behind = copies(nothing, stages), in_update_layout(layout, jax.tree.map(jnp.zeros_like, params))
-    ahead, _ = lax.scan(lambda ahead, tick: (go_forward(ahead, tick), None), ahead, filling)
-    (ahead, behind), (sums, states) = lax.scan(both_ways, (ahead, behind), steady)
-    (_, grads), _ = lax.scan(lambda behind, tick: (go_back(behind, ahead[1], tick, nothing), None), behind, draining)
-    return grads, jax.tree.map(lambda x: x.sum(0), sums), jax.tree.map(lambda x: x[-1], states)
+    return _Schedule(layout, microbatches, parts, params).run()
 
 
 def _own(tree: Any) -> Any:

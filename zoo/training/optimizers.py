@@ -1,4 +1,4 @@
-"""Optimizers that know the logical axes, and the layout of any optimizer's state."""
+"""Optimizers that know the parameters' roles, and the layout of any optimizer's state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,10 @@ import optax
 from flax import nnx
 
 from zoo.errors import ZooError, unknown
-from zoo.options import OPTIMIZERS
-from zoo.sharding.layout import Layout
+from zoo.sharding.layout import Layout, Placement
+from zoo.sharding.traits import Role, feature_dims
 from zoo.sharding.variables import layout_of, path_of
-
-Names = tuple[str | None, ...]
+from zoo.training.choices import OPTIMIZERS
 
 
 def optimizer(
@@ -26,7 +25,7 @@ def optimizer(
     eps: float = 1e-8,
     clip: float | None = 1.0,
 ) -> optax.GradientTransformation:
-    """AdamW or Muon, after clipping the global norm to `clip`. Only matrices decay, told by their logical axes.
+    """AdamW or Muon, after clipping the global norm to `clip`. Norms and biases do not decay.
 
     Muon takes the hidden matrices, a layer and an expert at a time, and leaves the rest to AdamW. Its updates are
     scaled to the size of AdamW's, so one rate serves both.
@@ -35,23 +34,25 @@ def optimizer(
         raise unknown("optimizer", name, OPTIMIZERS, "Trainer takes any Optax transformation.")
     layout = layout_of(model)
 
-    def by_axes(pick: Callable[[Names], Any]) -> Callable[[Any], Any]:
+    def for_each(pick: Callable[[Placement], Any]) -> Callable[[Any], Any]:
         def leaf(keys: tuple[Any, ...], _: Any) -> Any:
             if (path := path_of(keys)) not in layout.params:
                 raise ZooError(f"This optimizer was built for a model that has no {path}.")
-            return pick(layout.params[path].axes)
+            return pick(layout.params[path])
 
         return lambda params: jax.tree.map_with_path(leaf, params)
 
-    decay: dict[str, Any] = {"weight_decay": weight_decay, "mask": by_axes(lambda axes: len(_sides(axes)) > 1)}
+    decay: dict[str, Any] = {"weight_decay": weight_decay, "mask": for_each(lambda param: param.role.decays)}
     tx = optax.adamw(learning_rate, b1, b2, eps, **decay)
     if name == "muon":
-        if not any(_is_hidden(placement.axes) for placement in layout.params.values()):
+        if not any(map(_takes_muon, layout.params.values())):
             raise ZooError("Muon tells hidden matrices from tables by their logical axes, and this model names none.")
         muon = optax.contrib.muon(
             learning_rate,
             weight_decay=weight_decay,
-            muon_weight_dimension_numbers=by_axes(lambda axes: optax.contrib.MuonDimensionNumbers(*_sides(axes))),
+            muon_weight_dimension_numbers=for_each(
+                lambda param: optax.contrib.MuonDimensionNumbers(*feature_dims(param.axes))
+            ),
             consistent_rms=0.2,
         )
         if layout.platform == "cpu" and layout.mesh.size > 1:
@@ -59,26 +60,15 @@ def optimizer(
             whole = jax.shard_map(muon.update, mesh=layout.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
             muon = optax.GradientTransformation(muon.init, whole)
         # Optax's own split would decay every norm and bias that it hands to AdamW, or no table.
-        tx = optax.partition({"muon": muon, "adamw": tx}, by_axes(lambda axes: "muon" if _is_hidden(axes) else "adamw"))
+        tx = optax.partition(
+            {"muon": muon, "adamw": tx}, for_each(lambda param: "muon" if _takes_muon(param) else "adamw")
+        )
     return optax.chain(optax.clip_by_global_norm(clip) if clip else optax.identity(), tx)
 
 
-def _sides(axes: Names) -> list[tuple[int, ...]]:
-    """The dimensions of each feature axis. `layers` and `expert` only stack, and `head_dim` belongs to its heads."""
-    starts = [dim for dim, axis in enumerate(axes) if axis not in ("layers", "expert", "head_dim")]
-    return [(dim, dim + 1) if axes[dim + 1 : dim + 2] == ("head_dim",) else (dim,) for dim in starts]
-
-
-def _is_hidden(axes: Names) -> bool:
-    return len(_sides(axes)) == 2 and not set(axes) & {
-        None,
-        "vocab",
-        "positions",
-        "classes",
-        "pixels",
-        "routes",
-        "rank",
-    }
+def _takes_muon(param: Placement) -> bool:
+    """Without names, a matrix's two sides cannot be told from the dimensions that only stack it."""
+    return param.role == Role.MATRIX and None not in param.axes and len(feature_dims(param.axes)) == 2
 
 
 def owner(layout: Layout, keys: tuple[Any, ...], leaf: Any) -> str | None:

@@ -1,10 +1,10 @@
 """The pure functions that the trainer compiles."""
 
+import dataclasses
 import functools
-import inspect
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -13,30 +13,44 @@ from flax import nnx
 
 from zoo.data.batch import Batch, check_fields
 from zoo.errors import ZooError
-from zoo.layers.loss import nan_if_outside
-from zoo.models.registry import is_zoo_model
+from zoo.kernels.loss import nan_if_outside
+from zoo.layers.base import overrides
+from zoo.layers.stacks import stacks_in
+from zoo.models.base import call_on_rows
+from zoo.models.changes import has_only_tested_parts
+from zoo.models.decoder import Decoder
+from zoo.models.routing import USAGE, Usage
 from zoo.sharding.collectives import constrain
 from zoo.sharding.layout import Layout, to_cuts
+from zoo.sharding.patterns import Layers
+from zoo.sharding.traits import traits_of
 from zoo.sharding.variables import layout_of, path_of, values, variables
-from zoo.sharding.weights import Held, gather_ahead
 from zoo.training import one_f_one_b
 from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, measure
+from zoo.training.holding import Holding, read_as_arrays
 from zoo.training.updates import Updater, widened
 
 Loss = Callable[[Any, Batch], tuple[Any, Any, dict[str, Any]]]
-HELD = ":held"
+
+ROUTER_LOSSES_DROPPED = (
+    "This loss leaves out the routers' balance and z losses, so the experts' load may collapse. To add them, take "
+    "`logprobs, aux = model.token_logprobs(batch, aux=True)`, and add each row's aux times its weight to your sum. "
+    "To do without them, load the model with balance_coef=0 and z_coef=0."
+)
+
+
+@runtime_checkable
+class HasLoss(Protocol):
+    def loss(self, batch: Batch) -> tuple[Any, Any, dict[str, Any]]: ...
 
 
 def default_loss(model: Any, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
     """The model's own `loss(batch)`, or else the cross-entropy and accuracy of `model(inputs)`."""
-    if is_zoo_model(model) or not hasattr(model, "loss"):
+    if not isinstance(model, HasLoss) or not overrides(model, Decoder, "loss"):
         check_fields(batch)
-    if hasattr(model, "loss"):
+    if isinstance(model, HasLoss):
         return model.loss(batch)
-    parameters = inspect.signature(model).parameters.values()
-    if "segments" in batch and not any(p.name == "segments" or p.kind == p.VAR_KEYWORD for p in parameters):
-        raise ZooError(f"These examples are packed, so {type(model).__name__} must take segments= to keep them apart.")
-    logits = model(batch["inputs"], **({"segments": batch["segments"]} if "segments" in batch else {}))
+    logits = call_on_rows(model, batch["inputs"], batch.get("segments"))
     targets = batch["targets"]
     if logits.shape[:-1] != targets.shape:
         raise ZooError(f"Logits of shape {logits.shape} do not fit targets of {targets.shape}. Pass Trainer(loss=...).")
@@ -66,17 +80,22 @@ class Program:
         loss: Loss,
         microbatches: int,
         trains: bool,
-        frozen: set[str],
+        frozen: Mapping[str, Layers],
     ) -> None:
-        self.loss, self.microbatches, self.layout = loss, microbatches, layout_of(model)
-        self._own_loss = loss is default_loss and is_zoo_model(model) and hasattr(model, "loss")
+        """`frozen` has the parameters that do not train, each with None or with the layers of it that do not."""
+        self.loss = loss
+        self.microbatches = microbatches
+        self.layout = layout_of(model)
+        self._tested = loss is default_loss and has_only_tested_parts(model)
+        self._fused_loss = self._tested and isinstance(model, HasLoss)
         # Replicas that run alone can pool random counters and batch statistics, but no state of unknown meaning.
         self._poolable = not variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
-        self.updater, self.accumulate = Updater(tx, self.layout, self._for_optax), self._schedule(model)
+        self.updater = Updater(tx, self.layout, self._for_optax, {p: own for p, own in frozen.items() if own})
+        self._accumulate = self._schedule(model)
         view = nnx.clone(model)
         nnx.pop(view, nnx.Intermediate)
-        for param in variables(view, nnx.Param).values():
-            param.set_metadata(microbatches=microbatches)  # for a pipeline, which takes the batch whole
+        for blocks in stacks_in(view).values():
+            blocks.stacking = dataclasses.replace(blocks.stacking, microbatches=microbatches)
         (view.train if trains else view.eval)()
         self.training = nnx.graphdef(view)
         view.eval()
@@ -84,29 +103,35 @@ class Program:
         self.variables = jax.tree.map(lambda _: 0, nnx.state(view))
 
         def trained(keys: tuple[Any, ...], _: Any) -> bool:
-            return "/".join(map(str, keys)) not in frozen
+            return frozen.get("/".join(map(str, keys)), ()) is not None
 
         self.params = nnx.as_pure(nnx.filter_state(self.variables, nnx.All(nnx.Param, trained)))
-        # The zoo's layers gather their own weights. Stock layers are handed theirs in the compute layout, so that the
-        # compiler moves weights rather than activations; not so a whole stack, which must never be gathered at once.
-        self.stock = {
-            path: to_cuts(self.layout.params[path].compute)
-            for path, param in variables(model, nnx.Param).items()
-            if not param.get_metadata("gathered_in_layer", False) and "layers" not in self.layout.params[path].axes
+        params = variables(model, nnx.Param)
+        self._gathered_in_layer = frozenset(path for path in params if traits_of(params[path]).gathered_in_layer)
+        # Stock layers are handed their weights in the compute layout, so that the compiler moves weights rather than
+        # activations; not so a whole stack, which must never be gathered at once.
+        self._stock = {
+            path: to_cuts(placement.compute)
+            for path, placement in self.layout.params.items()
+            if path not in self._gathered_in_layer and "layers" not in placement.axes
         }
-        # A loss or a model of the user's may read a weight as an array, which a `Held` one is not.
-        self.ours = set(self.layout.params) if loss is default_loss and is_zoo_model(model) else set()
-        if not self.layout.reshard and not self.ours:
-            warnings.warn("reshard=0 has no effect with a loss or a model of your own.", stacklevel=3)
 
     def step(
         self, frozen: Arrays, params: Arrays, state: Arrays, opt_state: optax.OptState, batch: Batch
     ) -> tuple[Arrays, Arrays, optax.OptState, Arrays]:
-        forward = functools.partial(self._forward, self.training)
-        fixed, exact = {**frozen, **self._held({**frozen, **params})}, {**params, **widened(self.layout, params)}
-        grads, sums, after = self.accumulate(forward, self.layout, self.microbatches, fixed, exact, state, batch)
-        grads = jax.tree.map(sums.mean, grads)
-        loss, norm = sums.mean(sums.loss), optax.tree.norm(grads)
+        holding = self._holding(frozen, params, state, batch)
+        forward = functools.partial(self._forward, self.training, holding)
+        fixed = {**frozen, **holding.values({**frozen, **params})}
+        exact = {**params, **widened(self.layout, params), **holding.receivers(params)}
+        with USAGE.opened(Usage()) as usage:
+            grads, sums, after = self._accumulate(
+                forward, holding.layout_of_shares(), self.microbatches, fixed, exact, state, batch
+            )
+        if usage.routed and not usage.taken:
+            warnings.warn(ROUTER_LOSSES_DROPPED, stacklevel=2)
+        grads = self.updater.without_frozen_layers(jax.tree.map(sums.mean, holding.summed(grads)))
+        loss = sums.mean(sums.loss)
+        norm = optax.tree.norm(grads)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         updated, opt_state = self.updater.update(grads, opt_state, params, loss, finite)
         # Random counters move on after a skipped step; statistics must not take in its values.
@@ -117,15 +142,23 @@ class Program:
         return updated, state, opt_state, metrics
 
     def measure(self, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> Sums:
-        forward = functools.partial(self._forward, self.evaluation)
-        return measure(
-            forward,
-            self.layout,
-            1 if self.layout.size("pp") > 1 else self.microbatches,
-            {**frozen, **params},
-            state,
-            batch,
-        )
+        forward = functools.partial(self._forward, self.evaluation, Holding(self.layout))
+        microbatches = 1 if self.layout.size("pp") > 1 else self.microbatches  # a pipeline makes its own
+        return measure(forward, self.layout, microbatches, {**frozen, **params}, state, batch)
+
+    def total(self, params: Arrays, state: Arrays, batch: Batch) -> jax.Array:
+        """The sum that a step differentiates."""
+        return self._forward(self.training, Holding(self.layout), params, state, batch)[0].loss
+
+    def reduces_once(self, layout: Layout, microbatches: int) -> bool:
+        """Whether gradients would cross dp once a step rather than once a microbatch."""
+        return _could_reduce_once(layout, microbatches) and (self._replicas_run_alone(layout) or not self._stock)
+
+    def _replicas_run_alone(self, layout: Layout) -> bool:
+        """With dp set apart and other axes left to it, XLA's partitioner aborts the process on some operations, such as
+        take_along_axis over a split vocabulary. The fused loss leaves it none of those. Under any other, the zoo's
+        layers keep their replicas' shares apart instead, which stock layers cannot."""
+        return self._poolable and (layout.size("dp") == layout.mesh.size or self._fused_loss)
 
     def _schedule(self, model: nnx.Module) -> Callable[..., tuple[Arrays, Sums, Arrays]]:
         def whole(forward: Any, layout: Any, _: int, *arrays: Any) -> Any:
@@ -136,41 +169,36 @@ class Program:
             if changing := variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState))):
                 raise ZooError(f"schedule=1f1b cannot keep {next(iter(changing))} up to date. Use schedule=gpipe.")
             schedule = one_f_one_b.accumulate
-        once = self.reduces_once(self.layout, self.microbatches)
-        return functools.partial(accumulate_per_replica, schedule) if once else schedule
+        if _could_reduce_once(self.layout, self.microbatches) and self._replicas_run_alone(self.layout):
+            return functools.partial(accumulate_per_replica, schedule)
+        return schedule
 
-    def _held(self, params: Arrays) -> Arrays:
-        """What the zoo's layers read in place of a parameter, filed under its path and HELD."""
-        layout, held = self.layout, {}
-        for path in sorted(self.ours):
-            x, placement = params[path], layout.params[path]
-            if not layout.reshard:  # Norms, routers and positions are used in float32.
-                precise = {"routes", "positions"} & set(placement.axes) or set(placement.axes) <= {"layers", "embed"}
-                held[path + HELD] = gather_ahead(layout, placement, x, None if precise else layout.dtype)
-            elif x.dtype != jnp.float32:
-                held[path + HELD] = x
-        return held
+    def _holding(self, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> Holding:
+        layout, paths = self.layout, self._gathered_in_layer
+        by_replica = _could_reduce_once(layout, self.microbatches) and not self._replicas_run_alone(layout)
+        if layout.reshard and layout.param_dtype == "float32" and not by_replica:
+            return Holding(layout)
+        if paths and not self._tested:
+            arrays = {**frozen, **params}
+            rows = jax.tree.map(lambda x: x[: len(x) // (self.microbatches if layout.size("pp") == 1 else 1)], batch)
 
-    def reduces_once(self, layout: Layout, microbatches: int) -> bool:
-        """Whether gradients would cross dp once a step rather than once a microbatch."""
-        replicas = layout.size("dp")
-        # With dp set apart and other axes left to it, XLA's partitioner aborts the process on some operations, such as
-        # take_along_axis over a split vocabulary. The zoo's own losses leave it none of those.
-        safe = replicas == layout.mesh.size or self._own_loss
-        return microbatches > 1 and replicas > 1 and layout.zero < 2 and safe and self._poolable
+            def forward(pairs: Mapping[str, Any]) -> Any:
+                return self._forward(self.training, Holding(layout), {**arrays, **pairs}, state, rows)
 
-    def total(self, params: Arrays, state: Arrays, batch: Batch) -> jax.Array:
-        """The sum that a step differentiates."""
-        return self._forward(self.training, params, state, batch)[0].loss
+            paths -= read_as_arrays(forward, arrays, paths)
+        if not layout.reshard and (others := sorted(layout.params.keys() - paths)):
+            warnings.warn(
+                f"reshard=0 has no effect on {others[0]} and {len(others) - 1} more weights, which are read as arrays "
+                "and not by the zoo's layers alone.",
+                stacklevel=2,
+            )
+        return Holding(layout, paths, paths.intersection(params) if by_replica else frozenset())
 
-    def _forward(self, graph: nnx.GraphDef, params: Arrays, state: Arrays, batch: Batch) -> tuple[Sums, Arrays]:
-        stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self.stock.items()}
-        held = {
-            path: Held(params[path], params[path + HELD], not self.layout.reshard)
-            for path in self.ours
-            if path + HELD in params
-        }
-        arrays = {**params, **stock, **held, **state}
+    def _forward(
+        self, graph: nnx.GraphDef, holding: Holding, params: Arrays, state: Arrays, batch: Batch
+    ) -> tuple[Sums, Arrays]:
+        stock = {path: constrain(self.layout, params[path], cuts) for path, cuts in self._stock.items()}
+        arrays = {**params, **stock, **holding.pairs(params), **state}
         model = nnx.merge(graph, jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.variables))
         sums = _to_sums(self.loss(model, batch))
         after = values(model)
@@ -178,3 +206,7 @@ class Program:
 
     def _for_optax(self, arrays: Arrays) -> nnx.State:
         return jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], self.params)
+
+
+def _could_reduce_once(layout: Layout, microbatches: int) -> bool:
+    return microbatches > 1 and layout.size("dp") > 1 and layout.zero < 2

@@ -12,22 +12,24 @@ from etils import epath
 from flax import nnx
 
 from zoo.checkpoints import folders
-from zoo.checkpoints.reader import RANDOM, WEIGHTS, Arrays, Checkpoint
+from zoo.checkpoints.base import Arrays
+from zoo.checkpoints.reader import RANDOM, WEIGHTS, Checkpoint, weight_shapes
 from zoo.checkpoints.retention import prune
 from zoo.checkpoints.writer import Writer
-from zoo.cluster.lockstep import on_first, spans_hosts, together
 from zoo.errors import DamagedError, ZooError
 from zoo.files import PathLike
 from zoo.models.adapters import LoRA, lora_of
 from zoo.models.provenance import Provenance
+from zoo.runtime.lockstep import on_first, spans_hosts, together
 from zoo.sharding.stages import to_live
 from zoo.sharding.variables import assign, is_key, layout_of, path_of, values
+from zoo.sources.lookup import open_weights
 from zoo.training.updates import join_state, split_state
 
 
 class Saves:
     def __init__(self, model: nnx.Module) -> None:
-        self.writer, self._model = Writer(), model
+        self.writer, self._model = Writer(open_weights), model
         self._ours: dict[epath.Path, set[int]] = {}  # by run, the steps that were saved or resumed from
         self._damaged: dict[epath.Path, list[int]] = {}  # by run, the steps that a resume passed over
         self._on_disk: tuple[list[weakref.ref], Any] = ([], None)  # the arrays and data position as last saved
@@ -83,12 +85,12 @@ class Saves:
         steps = on_first(lambda: folders.saved_steps(run), self._shared)
         if not steps:
             with together(self._shared):
-                saved = Checkpoint.open(path)
+                saved = Checkpoint.open(path, open_weights)
             return self._read(saved, opt_state, batches)
         for index in reversed(range(len(steps))):
             try:
                 with together(self._shared):
-                    saved = Checkpoint.at(folders.step_path(run, steps[index]))
+                    saved = Checkpoint.at(folders.step_path(run, steps[index]), open_weights)
                 restored = self._read(saved, opt_state, batches)
             except DamagedError as error:
                 if not index:
@@ -103,8 +105,9 @@ class Saves:
         model, like = self._model, self._training_state(opt_state)
         if "step" not in saved.meta:
             raise ZooError(f"{saved.path} holds weights only, so there is nothing to resume. Open it with zoo.load.")
-        saved.check_weights(model)
-        if (was := saved.meta["lora"]) and LoRA.of(**was) != lora_of(model):
+        saved.check("weights", weight_shapes(model))
+        was = saved.meta["lora"]
+        if was and LoRA.of(**was) != lora_of(model):
             raise ZooError(f"{saved.path} has adapters with {was}. Give zoo.lora the same.")
         for group in ("optimizer", "random"):
             saved.check(group, {name: x.shape for name, x in like[group].items()})

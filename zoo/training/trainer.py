@@ -1,6 +1,7 @@
 """The trainer: one jitted step around any model, loss and Optax transformation."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,12 +11,14 @@ import optax
 from flax import nnx
 
 from zoo.checkpoints.writer import FINISHES_AT_EXIT
-from zoo.cluster.lockstep import in_step
-from zoo.compilation import step_options
 from zoo.data.batch import Batch, as_arrays, check_ranges, count_rows
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
-from zoo.sharding.variables import layout_of, matching, variables
+from zoo.runtime.compilation import step_options
+from zoo.runtime.lockstep import in_step
+from zoo.sharding.patterns import Layers, matching
+from zoo.sharding.traits import traits_of
+from zoo.sharding.variables import layout_of, variables
 from zoo.training.gradients import Arrays, Sums
 from zoo.training.optimizers import state_shardings
 from zoo.training.program import Loss, Program, default_loss
@@ -27,7 +30,8 @@ class Trainer:
 
     `loss(model, batch)` returns `(sum, weight, metrics)`; the sum and each metric are divided by the step's total
     weight. With `donate`, a step deletes the arrays that held the old weights, also in an `nnx.clone` of the model.
-    Parameters whose path matches a pattern in `freeze` get no gradient and no optimizer state.
+    Parameters whose path matches a pattern in `freeze` get no gradient and no optimizer state. A pattern like
+    "blocks/:8" freezes only some layers of a stack.
     """
 
     _trains = True  # whether `step` sees the model in training mode
@@ -51,17 +55,15 @@ class Trainer:
         self._microbatches = microbatches
         self._reads_targets = loss is None  # a user's loss may give them any meaning
         params = variables(model, nnx.Param)
-        asked = matching([freeze] if isinstance(freeze, str) else freeze or (), params, "parameter")
-        self._frozen = {path: x for path, x in params.items() if path in asked or x.get_metadata("frozen", False)}
+        self._frozen_layers = frozen = frozen_by(freeze, model)
+        self._frozen = {path: params[path] for path, layers in frozen.items() if layers is None}
         self._params = {path: x for path, x in params.items() if path not in self._frozen}
         self._state = variables(model, nnx.Not(nnx.Param))
         if not self._params:
             raise ZooError("Every parameter is frozen, so there is nothing to train.")
         self._saves = Saves(model)
 
-        self._program = program = Program(
-            model, tx, loss or default_loss, microbatches, self._trains, set(self._frozen)
-        )
+        self._program = program = Program(model, tx, loss or default_loss, microbatches, self._trains, frozen)
         _, params, _ = self._arrays()
         abstract = jax.eval_shape(program.updater.init, params)
         opt_shardings = state_shardings(layout, abstract)
@@ -149,6 +151,14 @@ class Trainer:
         self.steps, self.opt_state = self._saves.restore(path, self.opt_state, batches)
         return self.steps
 
+    def _trained_count(self) -> int:
+        count = 0
+        for path in self._params:
+            placement = self._layout.params[path]
+            frozen_share = len(self._frozen_layers.get(path) or ()) / (placement.depth or 1)
+            count += round(math.prod(placement.unpadded) * (1 - frozen_share))
+        return count
+
     def _arrays(self) -> list[Arrays]:
         return [
             {path: x.get_raw_value() for path, x in held.items()} for held in (self._frozen, self._params, self._state)
@@ -170,6 +180,13 @@ class Trainer:
         on_host = jax.tree.map(np.asarray, batch)
         check_ranges(on_host, self._layout.lengths, with_targets=self._reads_targets)
         return jax.device_put(on_host, sharding)
+
+
+def frozen_by(patterns: str | Iterable[str], model: nnx.Module) -> dict[str, Layers]:
+    """What those patterns freeze, and what adapters have."""
+    depths = {path: placement.depth for path, placement in layout_of(model).params.items()}
+    asked = matching([patterns] if isinstance(patterns, str) else patterns or (), depths, "parameter")
+    return asked | {path: None for path, param in variables(model, nnx.Param).items() if traits_of(param).frozen}
 
 
 def _add(totals: Sums | None, sums: Sums | None) -> Any:

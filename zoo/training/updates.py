@@ -1,13 +1,15 @@
 """An optimizer's update, with its state where the layout wants it: perhaps on the host, perhaps with master weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from zoo.sharding.layout import Layout
+from zoo.sharding.stages import live_places
 from zoo.sharding.variables import path_of
 from zoo.training.gradients import Arrays, in_update_layout
 
@@ -31,9 +33,22 @@ def join_state(master: Arrays, inner: optax.OptState) -> Any:
 class Updater:
     """`as_tree` gives arrays the structure that `nnx.Optimizer` would hand the transformation."""
 
-    def __init__(self, tx: optax.GradientTransformation, layout: Layout, as_tree: Callable[[Arrays], Any]) -> None:
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        layout: Layout,
+        as_tree: Callable[[Arrays], Any],
+        frozen_layers: Mapping[str, Sequence[int]],
+    ) -> None:
         self._tx = optax.with_extra_args_support(tx)  # some, like reduce_on_plateau, want the loss
-        self._layout, self._as_tree = layout, lambda arrays: as_tree(in_update_layout(layout, arrays))
+        self._layout = layout
+        self._as_tree = lambda arrays: as_tree(in_update_layout(layout, arrays))
+        self._trains = {path: _trained_layers(layout, path, layers) for path, layers in frozen_layers.items()}
+
+    def without_frozen_layers(self, arrays: Arrays, instead: Arrays | None = None) -> Arrays:
+        """Where only some layers of a stack train, the others get zeros, or what `instead` has."""
+        masked = {p: jnp.where(trains, arrays[p], instead[p] if instead else 0) for p, trains in self._trains.items()}
+        return {**arrays, **masked}
 
     def init(self, params: Arrays) -> Any:
         master = in_update_layout(self._layout, widened(self._layout, params))
@@ -52,8 +67,17 @@ class Updater:
         new = optax.apply_updates(shards, updates), new_inner
         shards, inner = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, (shards, inner))
         exact = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(shards)}
+        exact = self.without_frozen_layers(exact, instead={**params, **master})  # or they would decay
         stored = in_update_layout(self._layout, {path: x.astype(params[path].dtype) for path, x in exact.items()})
         return stored, join_state({path: exact[path] for path in master}, inner)
+
+
+def _trained_layers(layout: Layout, path: str, frozen: Sequence[int]) -> np.ndarray:
+    """A mask over the live array, which broadcasts."""
+    placement = layout.params[path]
+    depth = placement.shape[0]
+    places = live_places(layout, depth)[list(frozen)] if placement.pipelined else frozen
+    return np.isin(np.arange(depth), places, invert=True).reshape(depth, *[1] * (len(placement.shape) - 1))
 
 
 def widened(layout: Layout, params: Arrays) -> Arrays:

@@ -1,1 +1,0 @@
-"""Running as several processes."""

@@ -1,0 +1,230 @@
+"""The options of the commands' functions, which are also the command line's flags. Does not import JAX."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from zoo.errors import check_int, check_number, check_seed, unknown
+from zoo.training.choices import OPTIMIZERS, SCHEDULES
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """What shapes one training step."""
+
+    batch_size: int | None = None
+    """Sequences or images in the global batch. Default: the model's, rounded up to fit the devices."""
+    seq_len: int | None = None
+    """Tokens in a sequence. Default: the model's context."""
+    microbatches: int = 1
+    """Split each batch into this many parts and add up their gradients."""
+    checkpoint: str | None = None
+    """Weights for the model that SOURCE names: a run of the zoo's, or a plain Orbax checkpoint."""
+    pretrained: bool = False
+    """Start a name like gpt-small from its original's weights."""
+    build: str | None = None
+    """package.module:name of a class or function that builds the model from SOURCE's config, in a way of its own."""
+    warm_start: bool = False
+    """Load the weights that fit the model, start the others anew, and list them."""
+
+    def __post_init__(self) -> None:
+        self._check_counts("microbatches", "batch_size", "seq_len")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known:
+                raise unknown("option", name, known, "Fields of the model's config go under `set`.")
+        return cls(**options)
+
+    def _check_counts(self, *names: str, least: int = 1) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_int(name, getattr(self, name), least))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How files of text are read."""
+
+    field: str | None = None
+    """The field or column that holds the text. Default: `text`, or the only one with text in it."""
+    encoding: str | None = None
+    """Of files without a byte-order mark, such as cp1252. Default: UTF-8."""
+    skip_broken: bool = False
+    """Count and skip broken records, rather than stop at the first."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UpdateOptions(StepOptions):
+    """What `train` and `plan` must agree on."""
+
+    microbatches: int | None = None  # type: ignore[assignment]
+    """Split each batch into this many parts and add up their gradients. Default: 1, or the planner's choice."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    param_dtype: str | None = None
+    """bfloat16 stores the weights in two bytes, with a float32 copy in the optimizer's state."""
+    optimizer: str = "adamw"
+    """`adamw`, or `muon` for the blocks' matrices with AdamW for the rest."""
+    lora: int | None = None
+    """Freeze the model, and train adapters of this rank."""
+    freeze: tuple[str, ...] = ()
+    """Do not train parameters whose path matches one of these, like embedding, 'blocks/mlp/*' or blocks/:8."""
+    chips: str | None = None
+    """A TOML file that describes chips which the zoo does not know."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "freeze", (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ()))
+        if self.optimizer not in OPTIMIZERS:
+            raise unknown("optimizer", self.optimizer, OPTIMIZERS)
+
+    def following(self, preset: Any) -> Self:
+        """If `preset` is a row of `zoo.plan`, its options take the place of those that were left at their default."""
+        planned = preset.get("options", {}) if isinstance(preset, Mapping) else {}
+        return dataclasses.replace(self, **{name: value for name, value in planned.items() if name not in self.given()})
+
+    def given(self) -> dict[str, Any]:
+        """Those that shape the step and are not at their default."""
+        fields = (field for field in dataclasses.fields(UpdateOptions) if field.name != "chips")
+        return {f.name: value for f in fields if (value := getattr(self, f.name)) != f.default}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlanOptions(UpdateOptions):
+    hardware: str | None = None
+    """Like v5e-256, 2xv5e-256, v5p-128, v6e-64, h100-8, 4xh100-8 or a100-8. Default: the devices present."""
+    preset: str | None = None
+    """Plan this preset alone, and list each parameter's layouts. Default: rank them all."""
+    compile: bool = False
+    """Also compile the first row's step for that hardware. It needs the `tpu` or `cuda` extra, but no device."""
+    plot: str | None = None
+    """Also draw the memory of each layout to this .png, .svg or .pdf file."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(ReadOptions, UpdateOptions):
+    preset: str = "ddp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    data: tuple[str, ...] = ()
+    """Files, folders or globs of text, examples, tokens or images; PATH:WEIGHT mixes. Default: Python's reference."""
+    val_data: tuple[str, ...] = ()
+    """Validation data. Default: a tenth of --data, at most 2M tokens."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    chat_template: str | None = None
+    """A Jinja file that turns `messages` into text. Default: the tokenizer's."""
+    lora_alpha: float | None = None
+    """The adapters are scaled by this over their rank. Default: twice the rank."""
+    out: str | None = None
+    """The run folder, local or gs://. The same command again resumes it. Default: runs/SOURCE."""
+    steps: int | None = None
+    """The step to stop at. Default: the model's, or from a checkpoint three epochs if that is less."""
+    lr: float | None = None
+    """The peak learning rate. Default: the model's, or a tenth of it from a checkpoint without --lora."""
+    warmup: int | None = None
+    """Steps of linear warm-up. Default: 5% of the steps, at most 2,000."""
+    schedule: str = "cosine"
+    """After the warm-up: `cosine` down to a tenth, or `wsd`, which stays at the peak and then falls to 0 in a line."""
+    cooldown: float = 0.2
+    """The share of the steps over which `wsd` falls."""
+    weight_decay: float = 0.1
+    """The decay, applied to matrices only."""
+    clip: float = 1.0
+    """The largest global gradient norm; 0 turns clipping off."""
+    crop: bool = True
+    """Crop training images at random."""
+    flip: bool = True
+    """Mirror half of the training images."""
+    seed: int = 0
+    """Sets the initial weights, the data order and dropout."""
+    eval_every: int = 500
+    """Steps between validations; 0 validates at the last step only."""
+    save_every: int = 500
+    """Steps between checkpoints; 0 saves at the last step only."""
+    keep: int = 3
+    """How many of the latest checkpoints stay, beside the best by validation; 0 keeps all."""
+    max_skipped: int = 10
+    """Stop after this many steps in a row whose loss or gradient is not finite."""
+    tensorboard: bool = False
+    """Also log to OUT/tensorboard."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+    profile: bool = False
+    """Write a JAX trace of three steps to OUT/profile."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("steps", "max_skipped")
+        self._check_counts("warmup", "eval_every", "save_every", "keep", "seed", least=0)
+        check_seed(self.seed)
+        check_number("cooldown", self.cooldown, below=1)
+        if self.schedule not in SCHEDULES:
+            raise unknown("schedule", self.schedule, SCHEDULES)
+        for name in ("lr", "weight_decay", "clip"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalOptions(ReadOptions, StepOptions):
+    preset: str = "ddp"
+    """A name from `zoo list`, or sizes like fsdp=4,tp=2."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    data: tuple[str, ...] = ()
+    """What to evaluate on, as for `zoo train`. Default: the run's own validation data."""
+    split: str | None = None
+    """`val`, `train` or `all`. Default: all of --data."""
+    tokenizer: str | None = None
+    """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
+    seq_len: int | None = None
+    """Tokens in a sequence. Default: the run's, or the model's context up to 1,024."""
+    microbatches: int = 1
+    """Split each batch into this many parts."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchOptions(StepOptions):
+    presets: tuple[str, ...] = ()
+    """Names or size strings to time. Default: every named preset."""
+    steps: int | None = None
+    """Steps in each timed round. Default: as many as take half a second."""
+    dtype: str | None = None
+    """The compute type. Default: bfloat16 on accelerators, float32 on CPU."""
+    param_dtype: str | None = None
+    """bfloat16 stores the weights in two bytes, with a float32 copy in the optimizer's state."""
+    rounds: int = 5
+    """Timed rounds for each preset, which give the median and the spread."""
+    plot: str | None = None
+    """Also draw the throughput to this .png, .svg or .pdf file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("steps", "rounds")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VerifyOptions(StepOptions):
+    batch_size: int | None = None
+    """Rows in the batch. Default: one for each device and microbatch."""
+    seq_len: int | None = None
+    """Tokens in a sequence. Default: the model's context, at most 128."""
+    microbatches: int = 2
+    """Microbatches under each preset; the single device takes the batch whole."""
+    presets: tuple[str, ...] = ()
+    """Names or size strings to check. Default: every named preset."""
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """The options as they are typed."""
+    flags = []
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags += [f"--{flag}", *map(str, value if isinstance(value, list | tuple) else [value])]
+    return flags

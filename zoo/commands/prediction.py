@@ -1,0 +1,49 @@
+"""`zoo.predict`: the likeliest classes of image files."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from zoo.commands.auto import abstract
+from zoo.data.placement import global_to_host
+from zoo.errors import ZooError, check_int
+from zoo.files import PathLike
+from zoo.sharding.resolve import PresetLike
+from zoo.sources.lookup import SourceLike
+from zoo.sources.source import Source
+
+BATCH = 64
+
+
+def predict(
+    source: SourceLike,
+    images: PathLike | Sequence[PathLike],
+    *,
+    top: int = 5,
+    preset: PresetLike = "ddp",
+    checkpoint: PathLike | None = None,
+) -> list[dict[str, Any]]:
+    """For each file, its `image` path and the `top` classes, each with `name` and `probability`."""
+    from zoo.data import pictures  # needs Pillow
+
+    check_int("top", top)
+    paths = [images] if isinstance(images, str | os.PathLike) else list(images)
+    found = Source.find(source, {}, checkpoint)
+    size = found.inputs().image_size
+    if not size or not found.checkpoint or not paths:
+        raise ZooError("predict needs the run or checkpoint of an image model, and at least one image file.")
+    pixels = np.stack([pictures.square(pictures.decode(path), size) for path in paths])
+    model = found.fill(abstract(found, preset))
+    logits = [global_to_host(model(pixels[start : start + BATCH])) for start in range(0, len(paths), BATCH)]
+    probabilities = np.asarray(jax.nn.softmax(np.concatenate(logits).astype(np.float32)))
+    names = found.checkpoint.classes() or [str(index) for index in range(probabilities.shape[1])]
+    return [
+        {
+            "image": os.fspath(path),
+            "top": [{"name": names[i], "probability": float(row[i])} for i in np.argsort(-row[: len(names)])[:top]],
+        }
+        for path, row in zip(paths, probabilities, strict=True)
+    ]

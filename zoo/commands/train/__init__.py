@@ -1,0 +1,1 @@
+"""`zoo.train`: a whole run, from its options to its folder."""

@@ -1,0 +1,117 @@
+"""What a run prints: its opening summary and its progress."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from rich import progress
+from rich.console import Console
+from rich.filesize import decimal
+
+from zoo.checkpoints.plain import PlainCheckpoint
+from zoo.commands.train.setup import Setup
+from zoo.models.base import Model
+from zoo.runtime.output import printable
+from zoo.sharding.layout import Layout, bytes_per_device
+from zoo.sharding.stages import idle_fraction
+from zoo.sharding.variables import layout_of, values
+from zoo.training.choices import OPTIMIZERS
+from zoo.training.trainer import Trainer
+
+LINE_EVERY_S = 10  # where the output is a file or a pipe, which cannot show a bar
+
+
+def summary(setup: Setup, trainer: Trainer) -> list[tuple[str, str]]:
+    model, opt_state, options, lora = trainer.model, trainer.opt_state, setup.options, setup.source.lora
+    layout, saved = layout_of(model), setup.source.checkpoint
+    trained = trainer._trained_count()
+    share = f"{trained:,} parameters ({trained / layout.parameters:.1%})" + (
+        f", LoRA of rank {lora.rank}" if lora else ""
+    )
+    weights, optimizer = bytes_per_device(values(model)), bytes_per_device(opt_state)
+    per_replica = options.batch_size // (layout.replicas * options.microbatches)
+    rate = f"peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"
+    lines = [
+        ("model", f"{setup.record['source']}, {layout.parameters:,} parameters, {layout.dtype} compute"),
+        *([("weights", f"from {saved.taken(model)}")] if isinstance(saved, PlainCheckpoint) else []),
+        *(("weights", note) for note in setup.source.fit(model).notes(model)),
+        *([("trained", share)] if trained < layout.parameters else []),
+        *([("auto", setup.reason)] if setup.reason else []),
+        ("mesh", str(layout)),
+        ("per device", f"{decimal(weights + optimizer)}: weights {decimal(weights)}, optimizer {decimal(optimizer)}"),
+        (
+            "batch",
+            f"global batch {options.batch_size} = {per_replica} per replica x {layout.replicas} replicas x "
+            f"{options.microbatches} microbatches" + (f", of {options.seq_len} tokens" if options.seq_len else ""),
+        ),
+        *([("pipeline", _pipeline(layout, options.microbatches))] if layout.size("pp") > 1 else []),
+        *(model.describe(options.seq_len) if isinstance(model, Model) else {}).items(),
+        *(("data", note) for note in setup.notes),
+        ("optimizer", f"{OPTIMIZERS[options.optimizer]}, {rate}, on a {options.schedule} schedule"),
+        ("out", setup.folder.name),
+        *([("kept", setup.kept)] if setup.kept else []),
+    ]
+    whole = [f"{path} (over {', '.join(p.replicated)})" for path, p in layout.params.items() if p.replicated]
+    return lines + ([("replicated", f"no dimension divides in {', '.join(whole)}")] if whole else [])
+
+
+def _pipeline(layout: Layout, microbatches: int) -> str:
+    idle = idle_fraction(layout, microbatches)
+    chunks = f" of {layout.chunks} chunks" if layout.chunks > 1 else ""
+    advice = "; more --microbatches would lower that" if idle > 0.2 else ""
+    return f"{layout.schedule}, {layout.size('pp')} stages{chunks}, idle {idle:.1%} of the time{advice}"
+
+
+class Display:
+    """A bar on a terminal, and a line now and then elsewhere."""
+
+    def __init__(self, quiet: bool) -> None:
+        quiet = quiet or jax.process_index() != 0
+        self.console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.description}"),
+            console=self.console,
+            transient=True,
+            disable=self.console.quiet or not self.console.is_terminal,
+            refresh_per_second=2,
+        )
+        self._printed = 0.0
+
+    def say(self, label: str, text: str) -> None:
+        self.console.print(f"{label:<11} {printable(text)}")
+
+    def warn(self, text: str) -> None:
+        """Also when the run is quiet."""
+        if jax.process_index() == 0:
+            print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def progress(self, step: int, steps: int) -> Iterator[None]:
+        self._task = self._bar.add_task("compiling", total=steps, completed=step)
+        with contextlib.nullcontext() if self._bar.disable else self._bar:
+            yield
+
+    def update(self, row: Mapping[str, Any], seconds_left: float | None) -> None:
+        if "skipped" in row:
+            self.say(
+                f"step {row['step']}", f"skipped: the loss or gradient is not finite ({row['skipped_total']} so far)"
+            )
+        text = f"loss {row['loss']:.4f}"
+        if "accuracy" in row:
+            text += f"  accuracy {row['accuracy']:.1%}"
+        for unit in ("tokens", "images"):
+            if f"{unit}_per_s" in row:
+                text += f"  {row[f'{unit}_per_s']:,.0f} {unit}/s"
+        if seconds_left:
+            minutes, seconds = divmod(round(seconds_left), 60)
+            text += f"  {minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+        self._bar.update(self._task, completed=row["step"], description=text)
+        if "val_loss" in row or (self._bar.disable and time.monotonic() > self._printed + LINE_EVERY_S):
+            self._printed = time.monotonic()
+            validation = "".join(f"  {name} {row[name]:.4f}" for name in ("val_loss", "val_accuracy") if name in row)
+            self.say(f"step {row['step']}", text + validation)

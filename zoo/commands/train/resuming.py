@@ -1,0 +1,97 @@
+"""What a resumed run takes from its folder, and the check that a command belongs to that run."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from zoo.checkpoints.folders import saved_steps, step_path
+from zoo.checkpoints.reader import Checkpoint
+from zoo.commands.options import TrainOptions, as_flags
+from zoo.commands.train.folder import RunFolder, differences
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import DamagedError, ZooError
+from zoo.models.custom import OBJECT
+from zoo.sharding.presets import AUTO, PARAM_TYPES
+
+PLACEMENT = ("preset", "microbatches")  # they were chosen for the devices of that day
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """The run's options and model fields that a command has not repeated."""
+
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, folder: RunFolder, source: str, stated: Mapping[str, Any], preset: Any) -> "Kept":
+        """`preset` is the stated one, if any. A plan's row and "auto" make choices that go before the run's."""
+        stored = folder.stored
+        if not stored or _relocated(folder, stored["source"], source) != source:
+            return cls()
+        options = {**stored["options"], "warmup": stored["identity"]["warmup"], "tokenizer": None}
+        fields = {name: value for name, value in stored["model"].items() if f'"{OBJECT}"' not in json.dumps(value)}
+        dropped = {*stated, "out", "build"}  # a stored file never causes an import
+        if preset == AUTO or isinstance(preset, Mapping):
+            dropped |= {"microbatches", *(preset.get("options", ()) if isinstance(preset, Mapping) else ())}
+            fields.pop("remat", None)
+        if "tokenizer" not in stated and (tokenizer := _saved_tokenizer(folder)):
+            options["tokenizer"] = tokenizer
+            dropped.add("chat_template")  # the tokenizer has it
+        if options["microbatches"] == 1:
+            dropped.add("microbatches")
+        if options.get("param_dtype") not in PARAM_TYPES:
+            dropped.add("param_dtype")
+        if isinstance(options.get("chips"), str) and not os.path.exists(options["chips"]):
+            dropped.add("chips")
+        defaults = dataclasses.asdict(TrainOptions())
+        changed = {
+            name: value
+            for name, value in options.items()
+            if name in defaults and name not in dropped and value not in (defaults[name], None, [])
+        }
+        return cls(changed, fields)
+
+    def without_placement(self) -> "Kept":
+        return Kept({name: value for name, value in self.options.items() if name not in PLACEMENT}, self.fields)
+
+    def __str__(self) -> str:
+        shown = {name: value.name if name == "tokenizer" else value for name, value in self.options.items()}
+        return f"the run's model config, and {shlex.join(as_flags(shown))}" if shown else ""
+
+
+def check_same_run(folder: RunFolder, identity: Mapping[str, Any], config: Any) -> None:
+    """`config` is the model's. A field that it has gained since the run began stood at its default then."""
+    if not folder.stored:
+        return
+    defaults = {f"model.{field.name}": field.default for field in dataclasses.fields(config)}
+    was = {name: value for name, value in defaults.items() if name in identity and value is not dataclasses.MISSING}
+    was = json.loads(json.dumps(was, default=str)) | folder.stored["identity"]
+    for name in ("source", "checkpoint"):
+        was[name] = _relocated(folder, was[name], identity[name])
+    if changes := differences(was, identity):
+        raise ZooError(
+            f"{folder.name} holds a different run: {changes}.\nRepeat its command to resume it, or choose another "
+            f"--out. To fine-tune it instead, give it as SOURCE: zoo train {folder.name} --out NEW ..."
+        )
+
+
+def _relocated(folder: RunFolder, was: str | None, now: str | None) -> str | None:
+    """`now` if it is where `was` went when it was moved together with the run folder, and otherwise `was`."""
+    paths = (was, folder.stored and folder.stored["options"]["out"], now, os.fspath(folder.path))
+    if not all(isinstance(path, str) and os.path.isabs(path) for path in paths):
+        return was
+    before, after = (os.path.relpath(str(path), str(out)) for path, out in (paths[:2], paths[2:]))
+    return now if before == after else was
+
+
+def _saved_tokenizer(folder: RunFolder) -> Tokenizer | None:
+    """The files that it came from may be gone, or have changed."""
+    for step in reversed(saved_steps(folder.path)):
+        with contextlib.suppress(DamagedError):
+            return Checkpoint.at(step_path(folder.path, step)).tokenizer()
+    return None

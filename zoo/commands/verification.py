@@ -1,0 +1,139 @@
+"""`zoo.verify`: proof, on the user's model and hardware, that each preset gives one device's gradients."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from zoo.checkpoints.reader import WEIGHTS
+from zoo.commands.auto import abstract
+from zoo.commands.loading import find
+from zoo.commands.options import VerifyOptions
+from zoo.data.batch import Batch, as_arrays, count_rows
+from zoo.data.placement import from_whole, global_to_host
+from zoo.errors import ZooError
+from zoo.sharding.presets import chosen, label
+from zoo.sharding.stages import in_order, to_live
+from zoo.sharding.variables import assign, initialize, layout_of, path_of, values
+from zoo.sources.lookup import SourceLike
+from zoo.sources.source import Source
+from zoo.training.program import Loss
+from zoo.training.trainer import Trainer
+from zoo.training.updates import split_state
+
+Row = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+# A tensor may be off by TOLERANCE x (its own norm + WHOLE_SHARE x the whole gradient's).
+TOLERANCE, WHOLE_SHARE = 1e-4, 1e-2
+USUAL_LENGTH = 128
+
+# Changes no weight, and keeps the raw gradient as its state.
+RECORDER = optax.GradientTransformation(
+    lambda params: jax.tree.map(jnp.zeros_like, params),
+    lambda grads, state, params=None: (jax.tree.map(jnp.zeros_like, grads), grads),
+)
+
+
+def recorded(trainer: Trainer) -> dict[str, jax.Array]:
+    _, state = split_state(trainer.opt_state)
+    return in_order(layout_of(trainer.model), {path_of(keys): x for keys, x in jax.tree.leaves_with_path(state)})
+
+
+class _SteadyTrainer(Trainer):
+    _trains = False  # dropout masks and batch statistics may depend on the layout
+
+
+def verify(
+    source: SourceLike,
+    *,
+    set: Mapping[str, Any] | None = None,
+    batch: Batch | None = None,
+    loss: Loss | None = None,
+    on_row: Callable[[Row], None] | None = None,
+    **options: Any,
+) -> list[Row]:
+    """For each preset: `ok`, the worst gradient `error` against one device, and the `tensor` that has it.
+
+    `source` may also be a factory. `options` are the flags of `zoo verify`. Without a `batch` of NumPy arrays, it makes
+    a random one with uneven weights. A preset that cannot run has a `reason`, and None for `ok`.
+    """
+    asked = VerifyOptions.of(options)
+    found, presets = find(source, set, asked), chosen(asked.presets)
+    batch = _uneven_batch(found, asked) if batch is None else as_arrays(batch)
+    count_rows(batch)
+
+    def gradients(model: nnx.Module, microbatches: int) -> tuple[float, Arrays]:
+        layout = layout_of(model)
+        layout.check_batch(count_rows(batch), microbatches)
+        placed = {
+            path: jax.device_put(weights[path].astype(x.dtype), x.sharding)
+            for path, x in values(model, WEIGHTS).items()
+        }
+        assign(model, to_live(layout, placed))
+        initialize(model, found.factory(0))
+        trainer = _SteadyTrainer(model, RECORDER, microbatches=microbatches, loss=loss or found.loss)
+        value = float(trainer.step(from_whole(batch, layout))["loss"])
+        return value, global_to_host(recorded(trainer))
+
+    def alone(param_dtype: str) -> Any:
+        return found.abstract("ddp", devices=jax.local_devices()[:1], dtype="float32", param_dtype=param_dtype)
+
+    @functools.cache
+    def on_one_device(param_dtype: str) -> tuple[float, Arrays]:
+        return gradients(alone(param_dtype), 1)
+
+    rows = []
+    with jax.default_matmul_precision("highest"):
+        weights = _perturbed(found.fill(alone("float32")))
+        expected = on_one_device("float32")
+        if not 0 < sum(float(np.abs(x).sum()) for x in expected[1].values()) < math.inf:
+            raise ZooError("On one device the gradient is zero or not finite, so there is nothing to compare with.")
+        for preset in presets:
+            row = {"preset": label(preset), **dict.fromkeys(("ok", "error", "tensor", "loss_error", "mesh", "reason"))}
+            try:
+                model = abstract(found, preset, dtype="float32")
+                expected = on_one_device(layout_of(model).param_dtype)
+                row.update(_compare(gradients(model, asked.microbatches), expected), mesh=layout_of(model).sizes)
+            except ZooError as error:
+                row["reason"] = str(error).splitlines()[0]
+            rows.append(row)
+            if on_row:
+                on_row(row)
+    return rows
+
+
+def _uneven_batch(source: Source, options: VerifyOptions) -> Batch:
+    inputs = source.inputs(options.seq_len)
+    if not options.seq_len and (inputs.seq_len or 0) > USUAL_LENGTH:
+        inputs = source.inputs(USUAL_LENGTH)
+    batch = inputs.random_batch(options.batch_size or jax.device_count() * options.microbatches)
+    rng, shape = np.random.default_rng(1), batch["targets"].shape
+    by_row = rng.uniform(0.2, 2, shape[:1] + (1,) * (len(shape) - 1))
+    return {**batch, "weights": (by_row * rng.random(shape)).astype(np.float32)}
+
+
+def _perturbed(model: nnx.Module) -> Arrays:
+    """The weights with noise added, because a head that starts at zero would hide every other gradient."""
+    rng, weights = np.random.default_rng(0), global_to_host(values(model, WEIGHTS))
+    for path in values(model, nnx.Param):
+        weights[path] = weights[path] + (0.02 * rng.standard_normal(weights[path].shape)).astype(weights[path].dtype)
+    return weights
+
+
+def _compare(got: tuple[float, Arrays], expected: tuple[float, Arrays]) -> Row:
+    def norm(x: np.ndarray) -> float:
+        return float(np.sqrt(np.sum(np.square(np.abs(x), dtype=np.float64))))
+
+    whole = math.hypot(*map(norm, expected[1].values()))
+    errors = {path: norm(got[1][path] - x) / (norm(x) + WHOLE_SHARE * whole) for path, x in expected[1].items()}
+    worst = max(errors, key=lambda path: math.inf if math.isnan(errors[path]) else errors[path])
+    loss_error = abs(got[0] - expected[0]) / (abs(expected[0]) or 1)
+    ok = errors[worst] <= TOLERANCE and loss_error <= TOLERANCE
+    return {"ok": ok, "error": errors[worst], "tensor": worst, "loss_error": loss_error}

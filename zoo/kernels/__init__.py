@@ -1,0 +1,1 @@
+"""One device's arithmetic. Each fused kernel stands beside its plain form."""

@@ -1,0 +1,190 @@
+"""Cross-entropy on one device's slice of the vocabulary, a chunk of tokens at a time.
+
+For a weighted sum, each chunk's gradients are formed while its logits exist, so logits are neither kept nor computed
+twice. For each token's own log-probability the weights are not known by then, so the backward pass computes them again.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from zoo.kernels.products import contract
+from zoo.sharding.layout import Axes, Layout, Placement
+
+# Every chunk reads and writes the table's gradient, so chunks should be as large as memory comfortably allows.
+CHUNK_BYTES = {"cpu": 2**26, "gpu": 2**31, "tpu": 2**28}
+LEAST_ROWS = 128
+WHOLE_TABLE_BYTES = 2**30  # of the float32 gradient, beyond which a split head is taken in tiles
+
+
+def default_chunk(platform: str, tokens: int, vocab: int) -> int:
+    most = max(LEAST_ROWS, CHUNK_BYTES.get(platform, 2**28) // (4 * vocab))
+    chunks = max(2, -(-tokens // 2 ** (most.bit_length() - 1)))
+    return -(-tokens // chunks)
+
+
+def vocabulary_tiles(layout: Layout, table: Placement, tokens: int) -> int:
+    """In how many parts to gather an untied head, for this many tokens on a device."""
+    rows, width = table.shape
+    if 4 * rows * width <= WHOLE_TABLE_BYTES or not (layout.splits_parameters and layout.reshard) or table.update[0]:
+        return 1
+    most = max(LEAST_ROWS, CHUNK_BYTES.get(layout.platform, 2**28) // (4 * max(tokens, width)))
+    return next(count for count in range(2, rows + 1) if rows % count == 0 and rows // count <= most)
+
+
+def tile_scores(
+    vocab_size: int, dtype: Any, x: jax.Array, targets: jax.Array, tile: jax.Array, first: jax.Array
+) -> list[jax.Array]:
+    """For the rows of the table from `first` on: their log of summed exponentials, and any target's logit."""
+    ids = first + jnp.arange(len(tile))
+    z = logits(x.astype(dtype).reshape(targets.size, -1), tile).reshape(*targets.shape, -1)
+    picked = jnp.where((ids == targets[..., None]) & (ids < vocab_size), z, 0).sum(-1)
+    return [jax.nn.logsumexp(jnp.where(ids < vocab_size, z, -1e30), axis=-1), picked]  # a tile may be all padding
+
+
+def nan_if_outside(ids: jax.Array, count: int) -> jax.Array:
+    """Added to a loss, it shows ids that escaped the host's check, and leaves the gradient finite."""
+    ids = ids.astype(jnp.int32)
+    return jnp.where(jnp.all((ids >= 0) & (ids < count)), 0, jnp.nan)
+
+
+def first_row(table: jax.Array, axes: Axes) -> jax.Array | int:
+    """The id of the first row in this device's slice of the table."""
+    return lax.axis_index(axes) * len(table) if axes else 0
+
+
+def _products(x: jax.Array, table: jax.Array) -> jax.Array:
+    return contract(x, table.astype(x.dtype), (1, 1), jnp.float32)
+
+
+def _products_backward(saved: tuple[jax.Array, jax.Array], d_logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, table = saved
+    d_logits = d_logits.astype(x.dtype)
+    return contract(d_logits, table.astype(x.dtype), (1, 0), x.dtype), contract(d_logits, x, (0, 0), jnp.float32)
+
+
+logits = jax.custom_vjp(_products)  # float32, and so is the table's gradient
+logits.defvjp(lambda x, table: (_products(x, table), (x, table)), _products_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def chunked_cross_entropy(
+    vocab_size: int,
+    axes: Axes,
+    chunk: int,
+    x: Float[Array, "tokens embed"],
+    table: Float[Array, "vocab embed"],
+    targets: Int[Array, " tokens"],
+    weights: Float[Array, " tokens"],
+) -> Float[Array, ""]:
+    """This device's share of the weighted sum. The caller must add up the shares over `axes`."""
+    return _forward(vocab_size, axes, chunk, x, table, targets, weights)[0]  # the unused gradients are pruned
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slice:
+    """This device's rows of the table, in the compute type. The vocabulary is split over `axes`."""
+
+    table: jax.Array
+    vocab_size: int
+    axes: Axes
+
+    @property
+    def devices(self) -> int:
+        return lax.axis_size(self.axes) if self.axes else 1
+
+    def logits(self, x: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """With the padding at minus infinity; and where the targets are among them."""
+        ids = first_row(self.table, self.axes) + jnp.arange(len(self.table))
+        real = ids < self.vocab_size
+        return jnp.where(real, _products(x, self.table), -jnp.inf), (ids == targets[:, None]) & real
+
+    def statistics(self, z: jax.Array, hit: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Over the whole vocabulary: the log of the summed exponentials, and the target's logit."""
+        top = lax.pmax(z.max(-1), self.axes) if self.axes else z.max(-1)
+        sums = jnp.stack([jnp.exp(z - top[:, None]).sum(-1), jnp.where(hit, z, 0).sum(-1)])
+        mass, picked = lax.psum(sums, self.axes) if self.axes else sums
+        return top + jnp.log(mass), picked
+
+    def gradients(self, x: jax.Array, z: jax.Array, hit: jax.Array, log_mass: jax.Array, weights: jax.Array) -> Any:
+        """Of the weighted cross-entropy, for `x` and for the table."""
+        return _products_backward((x, self.table), (jnp.exp(z - log_mass[:, None]) - hit) * weights[:, None])
+
+
+def _in_chunks(chunk: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    size = min(chunk, len(arrays[0]))
+    padded = (jnp.pad(a, [(0, -len(a) % size)] + [(0, 0)] * (a.ndim - 1)) for a in arrays)
+    return tuple(a.reshape(-1, size, *a.shape[1:]) for a in padded)
+
+
+def _joined(chunks: jax.Array, tokens: int) -> jax.Array:
+    return chunks.reshape(-1, *chunks.shape[2:])[:tokens]
+
+
+def _forward(
+    vocab_size: int, axes: Axes, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    own = _Slice(table.astype(x.dtype), vocab_size, axes)
+
+    def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, Any]:
+        x, targets, weights = rows
+        z, hit = own.logits(x, targets)
+        log_mass, picked = own.statistics(z, hit)
+        dx, d_rows = own.gradients(x, z, hit, log_mass, weights)
+        return d_table + d_rows, (log_mass - picked, dx)
+
+    start = jnp.zeros(table.shape, jnp.float32)
+    d_table, (losses, dx) = lax.scan(one_chunk, start, _in_chunks(chunk, x, targets, weights))
+    shares = _joined(losses, len(x)) / own.devices
+    return jnp.sum(shares * weights), (_joined(dx, len(x)), d_table, shares)
+
+
+def _backward(vocab_size: int, axes: Axes, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[Any, ...]:
+    dx, d_table, shares = saved
+    return (dx * g).astype(dx.dtype), d_table * g, None, shares * g
+
+
+chunked_cross_entropy.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def chunked_logprobs(
+    vocab_size: int,
+    axes: Axes,
+    chunk: int,
+    x: Float[Array, "tokens embed"],
+    table: Float[Array, "vocab embed"],
+    targets: Int[Array, " tokens"],
+) -> Float[Array, " tokens"]:
+    """This device's share of each target's log-probability. The caller must add up the shares over `axes`."""
+    return _logprobs_forward(vocab_size, axes, chunk, x, table, targets)[0]
+
+
+def _logprobs_forward(
+    vocab_size: int, axes: Axes, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    own = _Slice(table.astype(x.dtype), vocab_size, axes)
+    log_mass, picked = lax.map(lambda rows: own.statistics(*own.logits(*rows)), _in_chunks(chunk, x, targets))
+    return _joined(picked - log_mass, len(x)) / own.devices, (x, own.table, targets, log_mass)
+
+
+def _logprobs_backward(vocab_size: int, axes: Axes, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> Any:
+    x, table, targets, log_mass = saved
+    own = _Slice(table, vocab_size, axes)
+
+    def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
+        x, targets, weights, log_mass = rows
+        dx, d_rows = own.gradients(x, *own.logits(x, targets), log_mass, weights)
+        return d_table + d_rows, dx
+
+    start = jnp.zeros(table.shape, jnp.float32)
+    d_table, dx = lax.scan(one_chunk, start, (*_in_chunks(chunk, x, targets, -g), log_mass))
+    return _joined(dx, len(x)), d_table, None
+
+
+chunked_logprobs.defvjp(_logprobs_forward, _logprobs_backward)

@@ -1,0 +1,52 @@
+"""Who sees whom in attention. The kernels, the ring, the cache and the planner all ask this. Does not import JAX."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+PLAIN_BLOCK, PLAIN_MOST_BLOCKS = 128, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """A `window` of W is a token and the W - 1 before it, and without `causal` as many after it.
+
+    For another pattern, subclass it and override `visible`. Attention then takes the plain kernel.
+    """
+
+    causal: bool = True
+    window: int | None = None
+
+    def visible(self, queries: Any, keys: Any) -> Any:
+        """Whether each query sees each key. Both are arrays of positions in the document, which broadcast together."""
+        distance = queries - keys
+        seen = distance >= 0 if self.causal else distance == distance
+        return seen if self.window is None else seen & (abs(distance) < self.window)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether its two fields say all, as a fused kernel needs."""
+        return type(self).visible is Mask.visible
+
+    def keys_seen(self, queries: range, seq: int) -> range:
+        """The stretch of a sequence outside which these queries see nothing."""
+        if not self.is_standard:
+            return range(seq)
+        reach = seq if self.window is None else self.window - 1
+        return range(max(0, queries.start - reach), queries.stop if self.causal else min(seq, queries.stop + reach))
+
+    def mean_keys(self, seq: int) -> float:
+        """How many keys a query sees on average, with the diagonal counted as half."""
+        window = min(seq, self.window or seq)
+        one_side = window - window**2 / (2 * seq)
+        return one_side if self.causal else 2 * one_side
+
+
+CAUSAL = Mask()
+
+
+def plain_blocks(mask: Mask, seq: int) -> list[tuple[range, range]]:
+    """The queries and the keys of each block of scores that the plain kernel forms."""
+    size = max(PLAIN_BLOCK, -(-seq // PLAIN_MOST_BLOCKS))
+    queries = itertools.starmap(range, itertools.pairwise([*range(0, seq, size), seq]))
+    return [(own, mask.keys_seen(own, seq)) for own in queries]

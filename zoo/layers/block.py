@@ -1,0 +1,69 @@
+"""The blocks that stacks are made of."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from zoo.kernels.attention import Segments
+from zoo.layers.base import dropout, split_key
+from zoo.layers.experts import Experts
+from zoo.layers.mlp import MLP
+from zoo.layers.specs import BlockSpec, MixerBlockSpec
+
+Hidden = Float[Array, "batch seq embed"]
+Key = jax.Array | None
+
+
+class Block(nnx.Module):
+    """Attention and then an MLP or experts, each on a residual branch with the norms that `spec` gives it."""
+
+    def __init__(self, spec: BlockSpec, rngs: nnx.Rngs) -> None:
+        width, before, after = spec.width, spec.norm, spec.norm_after
+        self.dropout = spec.dropout
+        self.branch_scale = spec.branch_scale
+        self.attention_norm = before.build(width) if before else None
+        self.attention = spec.attention.build(width, rngs, spec.out_std)
+        self.attention_out_norm = after.build(width) if after else None
+        self.mlp_norm = before.build(width) if before else None
+        self.mlp = spec.mlp.build(width, rngs, spec.out_std)
+        self.mlp_out_norm = after.build(width) if after else None
+
+    def __call__(
+        self, x: Hidden, segments: Segments, weights: Float[Array, "batch seq"] | None, key: Key
+    ) -> tuple[Hidden, dict[str, Any]]:
+        """The output, and the router's sums if there are experts."""
+        keys = split_key(key, 3)
+        h = self.attention(_normed(self.attention_norm, x), segments, keys[0])
+        x = x + self._branch(_normed(self.attention_out_norm, h), keys[1])
+        h = _normed(self.mlp_norm, x)
+        h, routing = self.mlp(h, weights) if isinstance(self.mlp, Experts) else (self.mlp(h), {})
+        return x + self._branch(_normed(self.mlp_out_norm, h), keys[2]), routing
+
+    def _branch(self, h: Hidden, key: Key) -> Hidden:
+        h = dropout(h, self.dropout, key)
+        return h if self.branch_scale == 1 else h * self.branch_scale
+
+
+def _normed(norm: Any, x: Hidden) -> Hidden:
+    return x if norm is None else norm(x)
+
+
+class MixerBlock(nnx.Module):
+    """One MLP mixes across the patches, and the next across the channels."""
+
+    def __init__(self, spec: MixerBlockSpec, rngs: nnx.Rngs) -> None:
+        def mlp(axis: str, width: int, hidden: int) -> MLP:
+            return MLP(width, hidden, axis=axis, rngs=rngs, std=width**-0.5, out_std=hidden**-0.5)
+
+        self.dropout = spec.dropout
+        self.token_norm = spec.norm.build(spec.width)
+        self.token_mlp = mlp("patches", spec.patches, spec.token_hidden)
+        self.channel_norm = spec.norm.build(spec.width)
+        self.channel_mlp = mlp("embed", spec.width, spec.hidden)
+
+    def __call__(self, x: Hidden, key: Key) -> Hidden:
+        keys = split_key(key, 2)
+        x = x + dropout(self.token_mlp(self.token_norm(x).mT).mT, self.dropout, keys[0])
+        return x + dropout(self.channel_mlp(self.channel_norm(x)), self.dropout, keys[1])

@@ -1,0 +1,152 @@
+"""The loop over a stack's layers, or over a pipeline stage's piece of them: scanned or unrolled, with remat.
+
+Layers may differ in static attributes, such as their mask. Each kind of layer is traced on its own, so that a kernel
+sees its mask as a constant.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from zoo.errors import ZooError
+from zoo.sharding.pipeline import ByRow
+
+Settings = tuple[tuple[str, Any], ...]  # dotted paths of a block's attributes, with their values
+Result = tuple[jax.Array, Any]
+
+_named = jax.checkpoint_policies.save_only_these_names("matmul", "attention")
+
+
+def _matmuls(primitive: Any, *args: Any, **params: Any) -> bool:
+    # cuDNN's softmax statistics cannot be given a name from outside, so its forward kernel is matched instead.
+    return primitive.name.startswith("dot_product_attention_fwd") or _named(primitive, *args, **params)
+
+
+POLICIES = {"none": None, "matmuls": _matmuls, "full": jax.checkpoint_policies.nothing_saveable}
+
+
+def with_settings(block: Any, settings: Settings) -> Any:
+    for path, value in settings:
+        *owners, name = path.split(".")
+        owner = functools.reduce(lambda module, child: getattr(module, child, None), owners, block)
+        if not hasattr(owner, name):
+            raise ZooError(f"The layers of this stack differ in {path}, but {type(block).__name__} has none.")
+        setattr(owner, name, value)
+    return block
+
+
+class Stretch(NamedTuple):
+    """Consecutive layers in which a pattern of `period` layers comes `repeats` times."""
+
+    start: int
+    period: int
+    repeats: int
+
+    @property
+    def length(self) -> int:
+        return self.period * self.repeats
+
+
+def stretches(kinds: Sequence[int]) -> list[Stretch]:
+    """From the first layer on, the longest stretch that repeats a pattern, or else a single layer."""
+    found, start = [], 0
+    while start < len(kinds):
+        rest = list(kinds[start:])
+        choices = [Stretch(start, 1, 1)]
+        for period in range(1, len(rest) // 2 + 1):
+            repeats = 1
+            while rest[repeats * period : (repeats + 1) * period] == rest[:period]:
+                repeats += 1
+            if repeats > 1:
+                choices.append(Stretch(start, period, repeats))
+        found.append(max(choices, key=lambda stretch: stretch.length))
+        start += found[-1].length
+    return found
+
+
+class Layers:
+    """`assemble` makes a block of one layer's arrays, and `settings` has each layer's own attributes."""
+
+    def __init__(
+        self,
+        assemble: Callable[[list[jax.Array]], nnx.Module],
+        settings: Sequence[Settings],
+        *,
+        remat: str,
+        scan: bool,
+        every_layer: bool,
+        in_lockstep: bool,
+    ) -> None:
+        self._assemble = assemble
+        self._distinct = list(dict.fromkeys(settings))
+        self._kinds = np.array([self._distinct.index(own) for own in settings])
+        self._remat = remat
+        self._scan = scan
+        self._every_layer = every_layer
+        self._in_lockstep = in_lockstep
+        self._wrapped = functools.cache(self._wrap)
+
+    def run(self, stacked: list[jax.Array], x: jax.Array, args: Any, key: jax.Array | None, piece: Any) -> Result:
+        """A `Stage`. Its extras are a pair: the blocks' own, and with `every_layer` their outputs."""
+        count = len(stacked[0])
+        keys = None if key is None else jax.random.split(key, count)
+        by_piece = self._kinds.reshape(-1, count)
+        if (by_piece == by_piece[0]).all():
+            kinds, chosen = by_piece[0].tolist(), None
+        else:  # All stages run one program, so each learns its layers' kinds as it runs.
+            kinds, chosen = [None] * count, jnp.asarray(by_piece)[piece]
+        layers = stacked, keys, chosen
+        if not self._scan:
+            return self._unrolled(kinds, layers, x, args, in_loop=False)
+        parts = []
+        for stretch in stretches(kinds):
+            x, extras = self._scanned(stretch, kinds, layers, x, args)
+            parts.append(extras)
+        return x, parts[0] if len(parts) == 1 else jax.tree.map(lambda *own: jnp.concatenate(own), *parts)
+
+    def _scanned(self, stretch: Stretch, kinds: list[Any], layers: Any, x: jax.Array, args: Any) -> Result:
+        start, period, repeats = stretch
+        pattern = kinds[start : start + period]
+        if stretch.length < len(kinds):
+            layers = jax.tree.map(lambda a: a[start : start + stretch.length], layers)
+        if repeats == 1:
+            return self._unrolled(pattern, layers, x, args, in_loop=False)
+        if period == 1:
+            return lax.scan(lambda x, layer: self._wrapped(pattern[0], True)(x, layer, args), x, layers)
+        layers = jax.tree.map(lambda a: a.reshape(repeats, period, *a.shape[1:]), layers)
+        x, extras = lax.scan(lambda x, some: self._unrolled(pattern, some, x, args, in_loop=True), x, layers)
+        return x, jax.tree.map(lambda e: e.reshape(stretch.length, *e.shape[2:]), extras)
+
+    def _unrolled(self, kinds: list[Any], layers: Any, x: jax.Array, args: Any, in_loop: bool) -> Result:
+        stacked, keys, chosen = layers
+        extras = []
+        for index, arrays in enumerate(zip(*map(jnp.unstack, stacked), strict=True)):
+            layer = list(arrays), None if keys is None else keys[index], None if chosen is None else chosen[index]
+            x, own = self._wrapped(kinds[index], in_loop)(x, layer, args)
+            extras.append(own)
+        return x, jax.tree.map(lambda *parts: jnp.stack(parts), *extras)
+
+    def _wrap(self, kind: int | None, in_loop: bool) -> Callable[..., Result]:
+        apply: Any = self._any_kind if kind is None else functools.partial(self._one_kind, kind)
+        if self._remat != "none":
+            apply = jax.checkpoint(apply, policy=POLICIES[self._remat], prevent_cse=not in_loop)
+        return apply if self._scan else jax.jit(apply)  # traced once for all layers of its kind
+
+    def _one_kind(self, kind: int, x: jax.Array, layer: Any, args: Any) -> Result:
+        arrays, key, _ = layer
+        out = with_settings(self._assemble(arrays), self._distinct[kind])(x, *args, key)
+        x, extras = out if isinstance(out, tuple) else (out, None)
+        return x, (extras, ByRow(x) if self._every_layer else None)
+
+    def _any_kind(self, x: jax.Array, layer: Any, args: Any) -> Result:
+        chosen = layer[2]
+        branches = [functools.partial(self._one_kind, kind, x, layer, args) for kind in range(len(self._distinct))]
+        if self._in_lockstep:  # Every device takes part in each of the ring's permutes, so none may skip a branch.
+            return jax.tree.map(functools.partial(lax.select_n, chosen), *(branch() for branch in branches))
+        return lax.switch(chosen, branches)

@@ -1,0 +1,184 @@
+"""Blocks whose parameters are stacked along a `layers` axis, and the one call that runs them under any layout."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from flax import nnx
+
+from zoo.errors import ZooError, unknown
+from zoo.layers.cache import decoding_step
+from zoo.layers.loops import POLICIES, Layers, Settings, with_settings
+from zoo.layers.unstacked import Unstacked
+from zoo.sharding.pipeline import Stage, run_pipeline
+from zoo.sharding.traits import update_traits
+from zoo.sharding.variables import shared_layout, variables
+
+M = TypeVar("M", bound=nnx.Module)
+
+MOST_UNROLLED = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacking:
+    """What `stack` leaves on its result, as the attribute `stacking`."""
+
+    settings: tuple[Settings, ...] = ()  # for each layer, the attributes in which the layers differ; empty if none do
+    pipelined: bool = True
+    microbatches: int | None = None  # the trainer's, for a pipeline, which takes the batch whole
+
+    def each(self, depth: int) -> tuple[Settings, ...]:
+        if self.settings and len(self.settings) != depth:
+            raise ZooError(
+                f"This stack was built with {len(self.settings)} layers that differ, and now has {depth}, so it cannot "
+                "tell which they are. To keep the first ones, use zoo.load(source, layers=..., warm_start=True)."
+            )
+        return self.settings or ((),) * depth
+
+
+def stacking_of(blocks: nnx.Module) -> Stacking:
+    return getattr(blocks, "stacking", Stacking())
+
+
+def stacks_in(model: nnx.Module) -> dict[tuple[Any, ...], Any]:
+    """By their keys in the model."""
+    return {keys: module for keys, module in nnx.iter_modules(model) if "stacking" in vars(module)}
+
+
+def depth_of(blocks: nnx.Module) -> int:
+    return next(iter(variables(blocks).values())).shape[0]
+
+
+class StackCall(NamedTuple):
+    stage: Stage
+    stacked: list[jax.Array]
+    x: jax.Array
+    args: Any
+    key: jax.Array | None
+
+
+Hook = Callable[[StackCall], tuple[jax.Array, Any] | None]
+_HOOK: contextvars.ContextVar[Hook | None] = contextvars.ContextVar("hook", default=None)
+
+
+@contextlib.contextmanager
+def intercepted(hook: Hook) -> Iterator[None]:
+    """While a model is traced in here, `hook` gives the result of each pipelined `run_stack`, or None to let it run."""
+    token = _HOOK.set(hook)
+    try:
+        yield
+    finally:
+        _HOOK.reset(token)
+
+
+def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` for a model's method. It stands aside for a hook or a decoding step, which need the caller's values."""
+
+    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(method, static_argnames=static)
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (method if _HOOK.get() or decoding_step() else jitted)(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def stack(
+    make: Callable[[nnx.Rngs], M],
+    count: int,
+    rngs: nnx.Rngs,
+    *,
+    per_layer: Sequence[Mapping[str, Any]] = (),
+    pipelined: bool = True,
+) -> M:
+    """`count` blocks from `make`, each with its own initial values, as one block with a leading `layers` axis.
+
+    `per_layer` sets attributes that are not parameters, such as `{"attention.mask": Mask(window=8)}`, for each layer.
+    A stack that is not `pipelined` is on every stage of a pipeline, as an embedding is.
+    """
+    if per_layer and len(per_layer) != count:
+        raise ZooError(f"per_layer has {len(per_layer)} entries, for {count} layers.")
+    blocks: Any = nnx.vmap(lambda key: make(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+    for variable in variables(blocks).values():
+        axes = variable.get_metadata("out_sharding", None) or (None,) * (variable.ndim - 1)
+        variable.set_metadata(out_sharding=("layers", *axes))
+        update_traits(variable, stacked=True, pipelined=pipelined)
+    settings = tuple(tuple(own.items()) for own in per_layer)
+    for own in set(settings):
+        with_settings(nnx.clone(blocks), own)  # a misspelt attribute is refused here
+    blocks.stacking = Stacking(settings, pipelined)
+    return blocks
+
+
+def run_stack(
+    blocks: nnx.Module,
+    x: jax.Array,
+    *args: Any,
+    key: jax.Array | None = None,
+    remat: str = "none",
+    scan: bool | None = None,
+    every_layer: bool = False,
+) -> Any:
+    """Apply `x = block(x, *args, key)` for each layer, each with a key of its own.
+
+    If a block returns `(x, extras)`, so does this, with the layers' extras stacked. A pipeline runs the rows in
+    parts and adds up the extras, so each array in `args` starts with the batch's dimension, or with 1 if it is shared.
+    With `every_layer`, the result's `x` is all the layers' outputs, stacked.
+    """
+    if remat not in POLICIES:
+        raise unknown("remat policy", remat, POLICIES)
+    if isinstance(blocks, Unstacked):
+        return blocks.run(x, args, every_layer)
+    if state := variables(blocks, nnx.Not(nnx.Param)):
+        raise ZooError(f"Stacked blocks may hold only parameters: changes to {next(iter(state))} would be lost.")
+    stacking = stacking_of(blocks)
+    layout = next(iter(variables(blocks).values())).get_metadata("layout", None)
+    scan = _scans(blocks, remat, scan)
+    if remat != "none":  # The recomputation gathers the weights, and the block's backward pass reuses them.
+        blocks = nnx.clone(blocks)
+        blocks.set_attributes(inside_remat=True, raise_if_not_found=False)
+    graph, params = nnx.split(blocks)
+    stacked, tree = jax.tree.flatten(params)
+    layers = Layers(
+        lambda arrays: nnx.merge(graph, jax.tree.unflatten(tree, arrays)),
+        stacking.each(depth_of(blocks)),
+        remat=remat,
+        scan=scan,
+        every_layer=every_layer,
+        in_lockstep=layout is not None and layout.size("cp") > 1,
+    )
+
+    def pipeline(stacked: list[jax.Array], x: jax.Array) -> tuple[jax.Array, Any]:
+        return run_pipeline(layout, layers.run, stacked, x, args, key, stacking.microbatches)
+
+    if layout is None or layout.size("pp") == 1 or not stacking.pipelined:
+        result = layers.run(stacked, x, args, key, 0)
+    else:
+        hook = _HOOK.get()
+        result = (hook and hook(StackCall(layers.run, stacked, x, args, key))) or jax.jit(pipeline)(stacked, x)
+    x, (extras, outputs) = result
+    x = outputs.array if every_layer else x
+    return x if extras is None else (x, extras)
+
+
+def describe_stack(blocks: nnx.Module, remat: str, scan: bool | None) -> str:
+    return f"{'scanned' if _scans(blocks, remat, scan) else 'unrolled'}, remat {remat}"
+
+
+def _scans(blocks: nnx.Module, remat: str, asked: bool | None) -> bool:
+    """Unrolled layers run faster; scanned ones compile in constant time and gather strictly one block at a time."""
+    if asked is not None:
+        return asked
+    params = list(variables(blocks).values())
+    layout = shared_layout(params)
+    has_experts = any("expert" in p.get_metadata("out_sharding", ()) for p in params)  # slow to compile
+    # Unrolled, jax 0.10's CPU compiler saves little memory by remat.
+    by_platform = layout.platform == "tpu" or (layout.platform == "cpu" and remat != "none")
+    return depth_of(blocks) > MOST_UNROLLED or has_experts or layout.splits_parameters or by_platform

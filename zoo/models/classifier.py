@@ -1,0 +1,49 @@
+"""The image classifier: patches, a stack of blocks, and a head on their mean."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Shaped
+
+from zoo.data.batch import check_images
+from zoo.layers.linear import Linear
+from zoo.layers.stacks import compiled, describe_stack, run_stack, stack
+from zoo.models.base import Key, Model
+from zoo.models.config import ImageConfig
+from zoo.models.specs import ClassifierSpec
+
+Images = Shaped[Array, "batch height width 3"]
+
+
+class Classifier(Model):
+    spec: ClassifierSpec
+    class_head = ("head/kernel", "head/bias")
+
+    def __init__(self, config: ImageConfig, rngs: nnx.Rngs) -> None:
+        spec = config.spec()
+        assert isinstance(spec, ClassifierSpec)
+        self.spec = spec
+        width = {"embed": spec.width}
+        self.stem = Linear({"pixels": spec.pixels}, width, rngs=rngs, std=spec.pixels**-0.5, role="table")
+        self.blocks = stack(spec.blocks[0].build, len(spec.blocks), rngs)
+        self.norm = spec.norm.build(spec.width)
+        self.head = Linear(width, {"classes": spec.classes}, rngs=rngs, std=0.0, role="table")
+        super().__init__(config, rngs, drops=bool(config.dropout))
+
+    def __call__(self, inputs: Images) -> Float[Array, "batch classes"]:
+        """Float32 logits for RGB images: uint8, or floats that are scaled to [-1, 1] already."""
+        return self._logits(check_images(inputs, self.config.image_size), self._key())
+
+    def describe(self, seq_len: int | None = None) -> Mapping[str, str]:
+        return {"layers": describe_stack(self.blocks, self.config.remat, self.config.scan)}
+
+    @compiled()
+    def _logits(self, images: Images, key: Key) -> jax.Array:
+        c = self.config
+        side = c.image_size // c.patch_size
+        x = images / 127.5 - 1 if images.dtype == jnp.uint8 else images
+        x = x.reshape(-1, side, c.patch_size, side, c.patch_size, 3).swapaxes(2, 3).reshape(-1, c.patches, c.pixels)
+        x = run_stack(self.blocks, self.stem(x), key=key, remat=c.remat, scan=c.scan)
+        return self.head(self.norm(x).mean(1, dtype=jnp.float32)).astype(jnp.float32)

@@ -1,0 +1,88 @@
+"""Which of our parameters each of another library's tensors holds. One table serves both import and export."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+Shapes = Mapping[str, Sequence[int]]  # ours, by path, without padding
+Reader = Callable[[tuple[slice, ...]], np.ndarray]  # of a box in one of their tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """The tensor `name` holds `[index]` of each of `paths`, side by side.
+
+    It keeps `rows` leading dimensions of ours apart and merges the rest; `merge` merges those leading ones too. A
+    `transposed` matrix is `[out, in]`. A `patch` size marks a convolution over patches.
+    """
+
+    name: str
+    paths: tuple[str, ...]
+    index: tuple[int, ...] = ()
+    rows: int = 0
+    transposed: bool = False
+    merge: bool = True
+    patch: int = 0
+
+    def shape(self, shapes: Shapes) -> tuple[int, ...]:
+        own = [tuple(shapes[path][len(self.index) :]) for path in self.paths]
+        rows, columns = own[0][: self.rows], sum(math.prod(shape[self.rows :]) for shape in own)
+        if self.patch:
+            return (columns, 3, self.patch, self.patch) if self.transposed else (self.patch, self.patch, 3, columns)
+        rows = (math.prod(rows),) if self.merge and rows else rows
+        return (*rows[:-1], columns, rows[-1]) if self.transposed else (*rows, columns)
+
+    def read(self, read: Reader, path: str, shapes: Shapes, box: Sequence[range]) -> np.ndarray:
+        """The part of our parameter that `box` spans, beyond `index`. Little more than that is read from the file."""
+        own = tuple(shapes[path][len(self.index) :])
+        cuts = [slice(span.start, span.stop) for span in box]
+        if self.patch:
+            kernel = read(())
+            return (kernel.transpose(2, 3, 1, 0) if self.transposed else kernel).reshape(own)[tuple(cuts)]
+        # Each of their dimensions is a group of ours. It can be cut in the file along the first of its group.
+        starts = [0] if self.merge and self.rows else list(range(self.rows))
+        groups = list(zip([*starts, self.rows], [*starts[1:], *([self.rows] if starts else []), len(own)], strict=True))
+        before = sum(math.prod(shapes[other][len(self.index) + self.rows :]) for other in self._before(path))
+        theirs, shape = [], list(own)
+        for first, stop in groups:
+            inner, offset = math.prod(own[first + 1 : stop]), before if first == self.rows else 0
+            theirs.append(slice(offset + box[first].start * inner, offset + box[first].stop * inner))
+            shape[first], cuts[first] = len(box[first]), slice(None)
+        piece = read((*theirs[:-2], theirs[-1], theirs[-2])).mT if self.transposed else read(tuple(theirs))
+        return piece.reshape(shape)[tuple(cuts)]
+
+    def _before(self, path: str) -> tuple[str, ...]:
+        return self.paths[: self.paths.index(path)]
+
+    def theirs(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        rows = parts[0].shape[: self.rows]
+        rows = (self.patch, self.patch, 3) if self.patch else (math.prod(rows),) if self.merge and rows else rows
+        tensor = np.concatenate([part.reshape(*rows, -1) for part in parts], -1)
+        return (tensor.transpose(3, 2, 0, 1) if self.patch else tensor.mT) if self.transposed else tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """Makes the links of one layer, or of the model's top level. `theirs` and `ours` go before each name."""
+
+    theirs: str = ""
+    ours: str = ""
+    index: tuple[int, ...] = ()
+    kernel: str = ".weight"  # how their names end
+    scale: str = ".weight"
+    bias: str = ".bias"
+
+    def tensor(self, name: str, *paths: str, rows: int = 1, transposed: bool = False, merge: bool = True) -> Link:
+        return Link(self.theirs + name, tuple(self.ours + path for path in paths), self.index, rows, transposed, merge)
+
+    def linear(self, name: str, *layers: str, rows: int = 1, transposed: bool = True, patch: int = 0) -> Iterator[Link]:
+        """`rows` counts the dimensions of its input. PyTorch's matrices are `transposed`."""
+        kernel = self.tensor(name + self.kernel, *(f"{x}/kernel" for x in layers), rows=rows, transposed=transposed)
+        yield dataclasses.replace(kernel, patch=patch)
+        yield self.tensor(name + self.bias, *(f"{layer}/bias" for layer in layers), rows=0)
+
+    def norm(self, name: str, layer: str) -> Iterator[Link]:
+        yield self.tensor(name + self.scale, f"{layer}/scale", rows=0)
+        yield self.tensor(name + self.bias, f"{layer}/bias", rows=0)

@@ -1,0 +1,114 @@
+"""Whole models as specs: their stacks of blocks, and what is around those. Does not import JAX."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from zoo.layers.counts import Conditions
+from zoo.layers.specs import FLOPS_PER_WEIGHT, BlockSpec, MixerBlockSpec, NormSpec
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+
+@dataclasses.dataclass(frozen=True)
+class StackSpec:
+    """Consecutive blocks with the same parameters, from layer `start` on, under the model's attribute `name`."""
+
+    name: str
+    start: int
+    blocks: tuple[BlockSpec, ...]
+    pipelined: bool
+
+    def build(self, rngs: "nnx.Rngs") -> Any:
+        from zoo.layers.stacks import stack
+
+        each = [block.varying() for block in self.blocks]
+        differing = [name for name in each[0] if any(own[name] != each[0][name] for own in each)]
+        per_layer = [{name: own[name] for name in differing} for own in each] if differing else []
+        return stack(self.blocks[0].build, len(self.blocks), rngs, per_layer=per_layer, pipelined=self.pipelined)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderSpec:
+    """`positions` is the length of a table of learned positions, if there is one. `norm` is the last."""
+
+    vocab_size: int
+    width: int
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    tied: bool
+    positions: int | None = None
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    def stacks(self) -> list[StackSpec]:
+        """They are named blocks, blocks_1 and so on. A pipeline cuts the deepest, and every stage has the others."""
+        groups = [tuple(group) for _, group in itertools.groupby(self.blocks, BlockSpec.shared)]
+        starts = itertools.accumulate(map(len, groups), initial=0)
+        deepest = max(range(len(groups)), key=lambda index: len(groups[index]))
+        return [
+            StackSpec(f"blocks_{index}" if index else "blocks", start, group, pipelined=index == deepest)
+            for index, (start, group) in enumerate(zip(starts, groups, strict=False))
+        ]
+
+    def with_blocks(self, change: Callable[[BlockSpec], BlockSpec]) -> Self:
+        return dataclasses.replace(self, blocks=tuple(map(change, self.blocks)))
+
+    def swap(self, **classes: type) -> Self:
+        """With your class in every block, for `attention`, `mlp`, `norm`, `norm_after`, or the `block` itself."""
+
+        def swapped(block: BlockSpec) -> BlockSpec:
+            parts = {name: kind for name, kind in classes.items() if name != "block"}
+            parts = {name: dataclasses.replace(getattr(block, name), layer=kind) for name, kind in parts.items()}
+            return dataclasses.replace(block, layer=classes.get("block", block.layer), **parts)  # type: ignore[arg-type]
+
+        return self.with_blocks(swapped)
+
+    def parameters(self) -> int:
+        rows = self.vocab_size * (1 if self.tied else 2) + (self.positions or 0)
+        return sum(block.parameters() for block in self.blocks) + rows * self.width + self.norm.parameters(self.width)
+
+    def tokens(self, seq_len: int | None) -> int:
+        return seq_len or 0
+
+    def flops_outside_blocks(self, seq_len: int | None) -> int:
+        """For one example."""
+        return FLOPS_PER_WEIGHT * self.vocab_size * self.width * self.tokens(seq_len)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifierSpec:
+    """An image model: a linear stem over square patches, the blocks, and a head on their mean."""
+
+    image_size: int
+    patch_size: int
+    width: int
+    blocks: tuple[MixerBlockSpec, ...]
+    norm: NormSpec
+    classes: int
+
+    @property
+    def pixels(self) -> int:
+        return 3 * self.patch_size**2
+
+    def parameters(self) -> int:
+        stem_and_head = (self.pixels + 1) * self.width + (self.width + 1) * self.classes
+        return sum(block.parameters() for block in self.blocks) + stem_and_head + self.norm.parameters(self.width)
+
+    def tokens(self, seq_len: int | None = None) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
+    def flops_outside_blocks(self, seq_len: int | None = None) -> int:
+        stem = (FLOPS_PER_WEIGHT - 2) * self.pixels * self.tokens()  # the images themselves need no gradient
+        return self.width * (stem + FLOPS_PER_WEIGHT * self.classes)
+
+
+ModelSpec = DecoderSpec | ClassifierSpec
+
+
+def flops_per_example(spec: ModelSpec, seq_len: int | None) -> int:
+    """Matrix products, forward and backward. What a mask hides, and recomputation, do not count."""
+    at = Conditions(spec.tokens(seq_len))
+    return round(at.seq * sum(block.counts(at).flops for block in spec.blocks)) + spec.flops_outside_blocks(seq_len)

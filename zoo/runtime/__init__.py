@@ -1,0 +1,1 @@
+"""The process and its job: joining it, staying in step, and settings for the compiler and the CPU."""

@@ -1,0 +1,1 @@
+"""What a SOURCE stands for."""

@@ -1,0 +1,182 @@
+"""What a SOURCE stands for: how to build a model, what it takes as input, and where its weights come from."""
+
+import dataclasses
+import json
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from zoo.checkpoints.base import Weights
+from zoo.checkpoints.reader import WEIGHTS, Checkpoint
+from zoo.errors import ZooError, check_seed
+from zoo.files import PathLike
+from zoo.hub.importing import Pretrained
+from zoo.models.adapters import LoRA, attach, initialize_adapters
+from zoo.models.architecture import Recipe
+from zoo.models.base import Model
+from zoo.models.classifier import Classifier
+from zoo.models.config import Config, ImageConfig
+from zoo.models.custom import CustomConfig
+from zoo.sharding.resolve import PresetLike
+from zoo.sharding.stages import to_live
+from zoo.sharding.variables import abstract_model, assign, initialize, layout_of, values
+from zoo.sources.fitting import Fit, fill_resized
+from zoo.sources.inputs import Inputs
+from zoo.sources.lookup import SourceLike, builder, look_up
+
+Build = str | Callable[..., nnx.Module]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`fresh` lists the weights that are made anew although there is a checkpoint, and `given` the user's overrides.
+
+    `build(config, rngs)` stands in for the config's own way of building the model.
+    """
+
+    name: str
+    config: Config | CustomConfig
+    recipe: Recipe
+    checkpoint: Weights | None = None
+    fresh: tuple[str, ...] = ()
+    lora: LoRA | None = None
+    given: tuple[str, ...] = ()
+    build: Callable[..., nnx.Module] | None = None
+    warm_start: bool = False
+
+    @classmethod
+    def find(
+        cls,
+        source: SourceLike,
+        overrides: Mapping[str, Any],
+        checkpoint: PathLike | None = None,
+        pretrained: bool = False,
+        build: Build | None = None,
+        warm_start: bool = False,
+    ) -> "Source":
+        name, size, saved = look_up(source, overrides, checkpoint, pretrained, rebuilt=build is not None)
+        if build is not None and not isinstance(size.config, Config):
+            raise ZooError(f"{name} is built by its own factory, so build does not apply to it.")
+        if warm_start and saved is None:
+            raise ZooError(f"A warm start needs weights, and {name} has none. Add a checkpoint, or pretrained.")
+        lora = LoRA.of(**saved.meta["lora"]) if isinstance(saved, Checkpoint) and saved.meta["lora"] else None
+        found = cls(name, size.config, size.recipe, saved, lora=lora, given=tuple(overrides), warm_start=warm_start)
+        found = dataclasses.replace(found, build=None if build is None else builder(build)).override(overrides)
+        if conflict := found._conflict(found.config):
+            raise ZooError(f"{conflict} Give them as the source itself, which takes their config.")
+        return found
+
+    def adapted(self, rank: int | None, alpha: float | None) -> "Source":
+        """With LoRA of this rank. A checkpoint's own adapters go on being trained."""
+        if rank is None and alpha is None:
+            return self
+        if rank is None or not self.checkpoint:
+            raise ZooError(
+                "--lora RANK adapts trained weights. Give a rank, and a pretrained model or a run as SOURCE."
+            )
+        if self.lora not in (None, asked := LoRA.of(rank, alpha)):
+            raise ZooError(
+                f"{self.name} has other adapters: {self.lora}. Leave out --lora, or export it to merge them."
+            )
+        return dataclasses.replace(self, lora=asked)
+
+    @property
+    def loss(self) -> Callable[..., Any] | None:
+        return self.config.loss if isinstance(self.config, CustomConfig) else None
+
+    @property
+    def remat_is_open(self) -> bool:
+        """Whether the planner may choose it."""
+        return "remat" in self.config.tuning and "remat" not in self.given
+
+    def override(self, changes: Mapping[str, Any]) -> "Source":
+        config = self.config.override(changes)
+        saved_classes = self.checkpoint.config_fields().get("classes") if self.checkpoint else None
+        if isinstance(config, ImageConfig) and saved_classes is not None:
+            fresh = () if saved_classes == config.classes else Classifier.class_head
+            return dataclasses.replace(self, config=config, fresh=fresh)
+        return dataclasses.replace(self, config=config)
+
+    def abstract(self, preset: PresetLike, rules: Mapping[str, str | None] | None = None, **options: Any) -> Any:
+        """The model with checked layouts and no arrays. A checkpoint of another shape is refused here."""
+        own_rules = self.config.rules if isinstance(self.config, CustomConfig) else None
+        model = abstract_model(self.factory(0), preset, rules={**(own_rules or {}), **(rules or {})}, **options)
+        had_adapters = isinstance(self.checkpoint, Checkpoint) and bool(self.checkpoint.meta["lora"])
+        if self.checkpoint and had_adapters:  # they are among its weights
+            self._take_description(model, self.checkpoint)
+        if self.lora and had_adapters:
+            attach(model, self.lora)
+        if self.checkpoint:
+            self._take_description(model, self.checkpoint, self.fit(model).new)
+        if self.lora and not had_adapters:
+            attach(model, self.lora)
+        return model
+
+    def fit(self, model: nnx.Module) -> Fit:
+        if not self.checkpoint:
+            return Fit()
+        return Fit.of(self.checkpoint, model, self._unread(model), self.warm_start, grows="vocab_size" in self.given)
+
+    def fill(self, model: nnx.Module, seed: int = 0) -> Any:
+        """Give an abstract model the checkpoint's weights, and initial values for the rest."""
+        fit = self.fit(model)
+        if self.checkpoint:
+            if isinstance(jax.lax.neg(np.float32(0)), jax.core.Tracer):
+                raise ZooError(
+                    f"The weights of {self.name} cannot be read inside a traced function, such as a factory of "
+                    "zoo.shard or jax.jit. To build on them, use zoo.load(source, build=..., warm_start=True)."
+                )
+            from_factory = isinstance(self.config, CustomConfig) and isinstance(model, Model)
+            if from_factory and (conflict := self._conflict(model.config)):  # type: ignore[attr-defined]
+                warnings.warn(conflict, stacklevel=3)
+            unread = {*self._unread(model), *fit.new, *fit.resized}
+            wanted = {path: x for path, x in values(model, WEIGHTS).items() if path not in unread}
+            assign(model, to_live(layout_of(model), self.checkpoint.read_weights(model, wanted)))
+        initialize_adapters(model, seed)
+        initialize(model, self.factory(seed))
+        if self.checkpoint:
+            fill_resized(model, self.checkpoint, fit.resized)
+        return model
+
+    def factory(self, seed: int) -> Callable[[], Any]:
+        seed = check_seed(seed)
+        if build := self.build:
+            return lambda: build(self.config, nnx.Rngs(seed))
+        return lambda: self.config.build(nnx.Rngs(seed))
+
+    def _take_description(self, model: Any, saved: Weights, new: tuple[str, ...] = ()) -> None:
+        """A model of the user's gets the tokenizer and the provenance too, unless it has attributes of those names."""
+        provenance = saved.provenance()
+        classes = None if self.fresh else provenance.classes
+        provenance = dataclasses.replace(provenance, classes=classes, new=(*provenance.new, *new))
+        for name, value in {"provenance": provenance, "tokenizer": saved.tokenizer()}.items():
+            if isinstance(getattr(model, name, None), type(value) | None):
+                setattr(model, name, value)
+
+    def _unread(self, model: nnx.Module) -> tuple[str, ...]:
+        new_adapters = self.lora and not (isinstance(self.checkpoint, Checkpoint) and self.checkpoint.meta["lora"])
+        return (*self.fresh, *(values(model, nnx.LoRAParam) if new_adapters else ()))
+
+    def _conflict(self, config: Config | CustomConfig) -> str | None:
+        """Some fields change the logits but no tensor's shape. Those may differ only if they are overridden."""
+        ours = json.loads(json.dumps(config.fields(), default=str))
+        theirs = json.loads(json.dumps(self.checkpoint.config_fields() if self.checkpoint else {}, default=str))
+        # Another library's tensors do not show the heads.
+        overridden = {name for name in self.given if name != "heads" or not isinstance(self.checkpoint, Pretrained)}
+        for name in sorted(ours.keys() & theirs.keys() - overridden):
+            if isinstance(config, Config):
+                matters = name not in (*config.tuning, *config.training, *config.shaping)
+            else:
+                matters = bool(re.fullmatch("heads|norm_eps|activation|top_k|rope_.*", name))
+            if matters and ours[name] != theirs[name]:
+                return f"The weights are of a model with {name}={theirs[name]}, and this one has {ours[name]}."
+        return None
+
+    def inputs(self, seq_len: int | None = None) -> Inputs:
+        model = self.abstract("ddp") if isinstance(self.config, CustomConfig) else None
+        return Inputs.of(self.name, model, self.config, seq_len)
