@@ -30,7 +30,8 @@ PAIRED = ("zoo fsdp", "zoo ddp", "PyTorch FSDP2", "PyTorch DDP")
 MACHINE = """
 import jax, json, zoo, zoo.peaks
 layout = zoo.layout_of(zoo.load("gpt-nano", devices=jax.devices()[:1]))
-print(json.dumps([layout.platform, jax.devices()[0].device_kind, jax.__version__, zoo.commands.peaks.measured_flops(layout)]))
+rate = zoo.commands.peaks.measured_flops(layout)
+print(json.dumps([layout.platform, jax.devices()[0].device_kind, jax.__version__, rate]))
 """
 
 

@@ -29,3 +29,14 @@ def corpus(tmp_path_factory):
     animals = ["cat", "dog", "émeu", "fox", "heron"]
     path.write_text("".join(f"The {animals[i % 5]} counts to {i * 7}, and rests.\n" for i in range(400)), "utf-8")
     return path
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    from zoo.models.registry import ARCHITECTURES, MODELS
+
+    before = [(table, dict(table)) for table in (ARCHITECTURES, MODELS)]
+    yield
+    for table, content in before:
+        table.clear()
+        table.update(content)

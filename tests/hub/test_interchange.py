@@ -10,10 +10,12 @@ import optax
 import pytest
 from helpers import make_batch, tiny, weights_of, write_tokenizer
 from huggingface_hub import errors
+from references import tensors_in
 from safetensors.numpy import load_file, save_file
 
 import zoo
 from zoo.cli import main
+from zoo.hub.tensors import open_files
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +39,6 @@ def edit_tensors(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
-
-
-def tensors_in(folder):
-    return {
-        n: (x.dtype, x.shape, x.tobytes()) for file in folder.glob("*.safetensors") for n, x in load_file(file).items()
-    }
 
 
 @pytest.mark.parametrize(
@@ -149,8 +145,12 @@ def test_bad_files_are_called_what_they_are(copy, damage, message):
 
 def test_an_npz_is_never_unpickled(tmp_path):
     np.savez(tmp_path / "a.npz", **{"stem/kernel": np.array([mock.Mock], object)})
-    with mock.patch("pickle.load", side_effect=AssertionError), pytest.raises(zoo.ZooError, match="no MLP-Mixer"):
-        zoo.load(tmp_path / "a.npz")
+    with mock.patch("pickle.load") as unpickle:
+        with pytest.raises(zoo.ZooError, match="no MLP-Mixer"):
+            zoo.load(tmp_path / "a.npz")
+        with pytest.raises(zoo.ZooError, match="Cannot read stem/kernel"):  # were it ever to get as far as the array
+            open_files([tmp_path / "a.npz"])["stem/kernel"].read(())
+    unpickle.assert_not_called()
 
 
 @pytest.mark.parametrize(

@@ -9,26 +9,16 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same_gradients, gradients, image_batch, make_batch, perturb, tiny
+from helpers import image_batch, make_batch, perturb, tiny
+from references import compare, randomised, their_logits, their_model
 from safetensors.numpy import load_file
 
 import zoo
 from zoo.data import Tokenizer
 from zoo.data.chat import render
-from zoo.sharding.variables import assign, values
 
 pytestmark = pytest.mark.slow
 
-SHAPE = {"vocab_size": 200, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "eos_token_id": 0}
-SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64, "bos_token_id": 0}
-# Of its four waves, the scaling keeps one, blends one and slows two.
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-SMALL = {
-    "gpt2": ("gpt2", {"vocab_size": 200, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 4}),
-    "llama": ("llama", {**SHAPE, "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3}}),
-    "tied llama": ("llama", {**SHAPE, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "mixtral": ("mixtral", SHAPE),
-}
 MIXER = {"img_size": 16, "patch_size": 4, "num_blocks": 2, "embed_dim": 32, "num_classes": 10}
 
 
@@ -53,66 +43,6 @@ def timm():
         for name, module in stand_ins.items():
             patch.setitem(sys.modules, name, module)
         return importlib.import_module("timm")
-
-
-def randomised(model):
-    import torch
-
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for x in model.parameters():
-            x.normal_(0, 0.2)
-    return model.eval()
-
-
-def their_model(folder, **options):
-    import torch
-    import transformers
-
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **options
-    )
-    assert not any(report[key] for key in ("missing_keys", "mismatched_keys")), report
-    return model
-
-
-def their_logits(model, ids):
-    import torch
-
-    with torch.no_grad():
-        return model(torch.tensor(ids).long()).logits.numpy()
-
-
-def compare(model, theirs, batch, forward, reopen, folder):
-    """Our gradients reach their names by being exported as if they were weights."""
-    import torch
-
-    logits = forward(theirs)
-    losses = torch.nn.functional.cross_entropy(
-        logits.movedim(-1, 1), torch.tensor(batch["targets"]).long(), reduction="none"
-    )
-    loss = (losses * torch.tensor(batch["weights"])).sum() / batch["weights"].sum()
-    loss.backward()
-    np.testing.assert_allclose(model(batch["inputs"]), logits.detach(), atol=1e-5)
-    our_loss, grads = gradients(model, batch)
-    assign(model, {path: jax.device_put(grads[path], x.sharding) for path, x in values(model).items()})
-    zoo.export(model, folder)
-    got = {name: x.detach().numpy() for name, x in reopen(folder).named_parameters()}
-    assert_same_gradients((our_loss, got), (loss.item(), {n: x.grad.numpy() for n, x in theirs.named_parameters()}))
-
-
-@pytest.mark.parametrize(("name", "original"), [*((name, True) for name in SMALL), ("mixtral", False)])
-def test_a_decoders_logits_loss_and_gradients_are_transformers(name, original, tmp_path):
-    import torch
-    import transformers
-
-    kind, shape = SMALL[name]
-    theirs = randomised(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape)))
-    theirs.save_pretrained(tmp_path / "in", max_shard_size="30KB", save_original_format=original)
-    assert len(list(tmp_path.glob("in/*.safetensors"))) > 1
-    model, batch = zoo.load(tmp_path / "in", "ep=2,tp=4", balance_coef=0), make_batch()
-    ids = torch.tensor(batch["inputs"]).long()
-    compare(model, theirs, batch, lambda model: model(ids).logits, their_model, tmp_path / "out")
 
 
 def test_a_mixers_logits_loss_and_gradients_are_timms(timm, tmp_path):
@@ -174,7 +104,7 @@ def test_timm_opens_the_export_of_a_standard_mixer_by_itself(timm, tmp_path):
     np.testing.assert_allclose(zoo.load(tmp_path)(pixels), model(pixels), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gpt-nano", "llama-nano", "moe-nano"])
+@pytest.mark.parametrize("name", ["gpt-nano", "moe-nano", "gemma3-nano"])
 @pytest.mark.parametrize("rank", [None, 4])
 def test_a_fine_tuned_export_gives_our_logits_in_transformers(name, rank, tmp_path):
     zoo.export(tiny(name=name), tmp_path / "base", dtype="bfloat16")

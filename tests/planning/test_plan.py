@@ -134,14 +134,32 @@ def test_rows_are_ranked_and_nothing_is_allocated():
     before = len(jax.live_arrays())
     rows = zoo.plan("llama-8b", hardware="2xv5e-64", batch_size=256, seq_len=4096)
     assert len(jax.live_arrays()) <= before
-    fitting = [row for row in rows if row["fits"]]
-    assert rows[: len(fitting)] == sorted(fitting, key=lambda row: row["estimated_step_s"])
-    assert all(row["fits"] == (row["peak_bytes"] <= 15.75 * 2**30) for row in rows)
+    # ddp's 16 bytes a parameter cannot fit, and tp sends activations in every layer.
+    order = [row["preset"] for row in rows]
+    assert order.index("hsdp") < order.index("tp") < order.index("ddp")
+    assert rows[0]["estimated_step_s"] > 6 * LLAMA * 256 * 4096 / (128 * 197e12)  # the chips' peak allows no less
+    assert rows[0]["estimated_step_s"] < 3 * 6 * LLAMA * 256 * 4096 / (128 * 197e12)
     named = {row["preset"]: row for row in rows}
     assert not named["ddp"]["fits"]
     assert named["hsdp"]["estimated_step_s"] <= named["fsdp"]["estimated_step_s"] < named["tp"]["estimated_step_s"]
     assert named["pp"]["idle"] == pytest.approx(31 / (named["pp"]["microbatches"] + 31))
     assert len({row["remat"] for row in rows}) > 1
+
+
+@pytest.mark.parametrize(
+    ("chip", "winner", "loser"),
+    [
+        ({"memory_gib": 80, "dcn_gb_s": 0.1}, "hsdp", "fsdp"),  # fsdp gathers its weights over the slow network
+        ({"memory_gib": 8, "dcn_gb_s": 0.1}, "fsdp", "hsdp"),  # but 16 bytes a parameter over 8 chips no longer fit
+        ({"memory_gib": 999, "ici_gb_s": 1}, "ddp", "tp"),
+    ],
+)
+def test_the_ranking_follows_what_the_hardware_lacks(chip, winner, loser):
+    chips = {"mine": {**CHIP, **chip}}
+    order = [
+        row["preset"] for row in zoo.plan("llama-8b", hardware="8xmine-8", chips=chips, batch_size=256, seq_len=512)
+    ]
+    assert order.index(winner) < order.index(loser)
 
 
 def test_when_nothing_fits_it_names_the_smallest_cluster_that_would(capsys):

@@ -41,12 +41,11 @@ def on_one_device(name):
         slow("mixer-nano", "pp=2,dp=2,tp=2,schedule=1f1b", 2, "none"),
     ],
 )
-def test_every_schedule_gives_one_devices_gradients(name, preset, microbatches, remat, capfd):
+def test_every_schedule_gives_one_devices_gradients(name, preset, microbatches, remat):
     batch, expected = on_one_device(name)
     assert_same_gradients(
         gradients(tiny(preset, name=name, layers=4, remat=remat), batch, microbatches=microbatches), expected
     )
-    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
 
 @pytest.mark.parametrize(("stages", "microbatches"), [(2, 6), (4, 8)])

@@ -7,9 +7,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import TINY, assert_same_gradients, gradients, image_batch, make_batch, tiny, weights_of
+from helpers import TINY, abstract, assert_same_gradients, gradients, image_batch, make_batch, tiny, weights_of
 
 import zoo
+from zoo.runtime.compilation import no_compilation_cache
 from zoo.sharding import Preset
 from zoo.sharding.presets import PRESETS
 from zoo.sharding.variables import variables
@@ -24,9 +25,8 @@ def on_one_device():
 
 @pytest.mark.parametrize("microbatches", [1, 4])
 @pytest.mark.parametrize("preset", [*PRESETS, "dp=2,fsdp=2,tp=2,zero=1"])
-def test_raw_gradients_equal_one_devices(preset, microbatches, capfd):
+def test_raw_gradients_equal_one_devices(preset, microbatches):
     assert_same_gradients(gradients(tiny(preset), BATCH, microbatches=microbatches), on_one_device())
-    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
 
 @functools.cache
@@ -47,10 +47,9 @@ def family_cases():
 
 
 @pytest.mark.parametrize(("name", "preset", "microbatches"), list(family_cases()))
-def test_the_other_families_match_one_device_too(name, preset, microbatches, capfd):
+def test_the_other_families_match_one_device_too(name, preset, microbatches):
     batch, expected = family_on_one_device(name)
     assert_same_gradients(gradients(tiny(preset, name=name), batch, microbatches=microbatches), expected)
-    assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
 
 @pytest.mark.parametrize(
@@ -120,3 +119,42 @@ def test_clipped_steps_end_at_the_same_weights(preset):
     np.testing.assert_allclose(norms, expected_norms, rtol=1e-5)
     for path, weight in weights.items():
         np.testing.assert_allclose(weight, expected[path], atol=1e-6)
+
+
+def rebuilds_a_tensor_whole(lowered, capfd):
+    """XLA says so only while it partitions, which a cached program skips."""
+    with no_compilation_cache():
+        lowered.compile()
+    return "involuntary full rematerialization" in capfd.readouterr().err.lower()
+
+
+def test_the_compiler_says_when_layouts_conflict(capfd):
+    layout = zoo.layout_of(abstract("dp=2,fsdp=2,tp=2"))
+    before, after = (
+        layout.sharding(jax.P(("dp", "fsdp"), None, "tp")),
+        layout.sharding(jax.P(None, ("tp", "dp"), "fsdp")),
+    )
+    x = jax.ShapeDtypeStruct((8, 8, 8), "float32", sharding=before)
+    assert rebuilds_a_tensor_whole(jax.jit(lambda x: x * 2, out_shardings=after).lower(x), capfd)
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        ("gpt-nano", "dp=2,fsdp=2,tp=2,zero=1"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("gemma3-nano", "fsdp=2,tp=4"),
+                ("qwen3-nano", "fsdp=2,cp=2,tp=2"),
+                ("moe-nano", "fsdp=2,ep=2,tp=2"),
+                ("mixer-nano", "dp=2,fsdp=2,tp=2"),
+                ("gpt-nano", "pp=2,fsdp=2,tp=2"),
+                ("gpt-nano", "pp=2,dp=2,tp=2,schedule=1f1b"),
+            ]
+        ),
+    ],
+)
+def test_no_layouts_conflict_in_the_step(name, preset, capfd):
+    trainer = zoo.Trainer(tiny(preset, name=name), optax.adam(1e-3), microbatches=2)
+    assert not rebuilds_a_tensor_whole(trainer.lower(image_batch() if name == "mixer-nano" else BATCH), capfd)

@@ -33,19 +33,19 @@ def equations(jaxpr, trips=1):
             yield from equations(inner, trips * (equation.params["length"] if equation.primitive.name == "scan" else 1))
 
 
-def traced_step(model, rows, microbatches=1):
+def traced_step(model, rows, microbatches=1, loss=None):
     """The trainer's step for an abstract model, without its dead code."""
     from jax.interpreters.partial_eval import dce_jaxpr
 
-    trainer = zoo.Trainer(model, optax.adam(1e-3), microbatches=microbatches)
+    trainer = zoo.Trainer(model, optax.adam(1e-3), microbatches=microbatches, loss=loss)
     batch = dict.fromkeys(("inputs", "targets"), jax.ShapeDtypeStruct((rows, model.config.seq_len), np.int32))
     jaxpr = trainer._step.trace(*trainer._arrays(), trainer.opt_state, batch).jaxpr.jaxpr
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
-def collectives(model, rows, microbatches=1):
+def collectives(model, rows, microbatches=1, loss=None):
     found, layout = [], zoo.layout_of(model)
-    for equation, trips in equations(traced_step(model, rows, microbatches)):
+    for equation, trips in equations(traced_step(model, rows, microbatches, loss)):
         kind = equation.primitive.name
         if kind in ("psum", "all_gather", "reduce_scatter"):
             names = equation.params["axes" if kind == "psum" else "axis_name"]

@@ -35,15 +35,6 @@ def model():
     return lively(devices=1, vocab_size=256)
 
 
-@pytest.mark.parametrize(
-    ("name", "preset"), [("gpt-nano", "hybrid"), ("llama-nano", "dp=2,tp=4"), ("moe-nano", "ep=4,tp=2")]
-)
-def test_cached_decoding_of_unequal_prompts_equals_uncached_one_by_one(name, preset):
-    expected = [uncached(lively(devices=1, name=name), prompt, 10) for prompt in PROMPTS]
-    assert len(set(np.ravel(expected))) > 8
-    assert zoo.generate(lively(preset, name=name), PROMPTS, max_new_tokens=10) == expected
-
-
 def test_the_cache_is_split_by_rows_and_heads():
     model, ids = tiny("dp=2,tp=4"), np.zeros((4, 8), np.int32)
     begin = jax.jit(lambda model: call_with_cache(model, ids, ids[:, 0], np.int32(7), 64, None)[1])

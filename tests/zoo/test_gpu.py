@@ -21,12 +21,18 @@ from zoo.kernels import attention as kernels
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(("seq", "packed"), [(1024, False), (256, True), (66, False)])
-def test_cudnn_matches_plain_float32_attention(seq, packed):
+@pytest.mark.parametrize(
+    ("seq", "packed", "window"),
+    [(1024, False, None), (256, True, None), (66, False, None), (1024, False, 100), (256, True, 50)],
+)
+def test_cudnn_matches_plain_float32_attention(seq, packed, window):
     q, k, v, dy, segments = attention_inputs(seq, packed, head_dim=64)
 
     def run(kernel, dtype):
-        out, back = jax.vjp(lambda *qkv: kernel(*qkv, segments), *(jnp.asarray(x, dtype) for x in (q, k, v)))
+        out, back = jax.vjp(
+            lambda *qkv: kernel(*qkv, segments, mask=zoo.layers.Mask(window=window)),
+            *(jnp.asarray(x, dtype) for x in (q, k, v)),
+        )
         return out, *back(jnp.asarray(dy, dtype))
 
     with jax.default_matmul_precision("highest"):
@@ -57,7 +63,7 @@ def test_one_token_prompts_run():
     np.testing.assert_allclose(model(tokens[:, :1])[:, 0], model(tokens)[:, 0], atol=2e-2)
 
 
-@pytest.mark.parametrize("name", ["llama-nano", "moe-nano", "mixer-nano"])
+@pytest.mark.parametrize("name", ["llama-nano", "moe-nano", "qwen3-nano", "gemma3-nano", "mixer-nano"])
 def test_the_other_families_match_the_cpu_in_float32_and_train_in_bfloat16(name):
     batch = image_batch() if name == "mixer-nano" else make_batch()
     with jax.default_matmul_precision("highest"):

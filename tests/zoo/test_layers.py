@@ -122,11 +122,13 @@ def tpu_kernel_calls(function, *inputs):
     return [text.count("@tpu_custom_call") for text in texts]
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_splash_lowers_for_tpu_forward_and_backward(packed):
+@pytest.mark.parametrize(("packed", "window"), [(False, None), (True, 100)])
+def test_splash_lowers_for_tpu_forward_and_backward(packed, window):
     q, k, v, _, segments = attention_inputs(512, packed, head_dim=128)
     inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v))
-    forward, backward = tpu_kernel_calls(lambda *qkv: kernels.splash(*qkv, segments), *inputs)
+    forward, backward = tpu_kernel_calls(
+        lambda *qkv: kernels.splash(*qkv, segments, mask=layers.Mask(window=window)), *inputs
+    )
     assert 0 < forward < backward
 
 

@@ -36,14 +36,6 @@ def squared_error(model, batch):
     return jnp.sum((model(batch["x"]) - batch["y"]) ** 2), len(batch["x"]), {}
 
 
-@pytest.fixture(autouse=True)
-def forget_registrations():
-    before = dict(MODELS)
-    yield
-    MODELS.clear()
-    MODELS.update(before)
-
-
 def test_a_model_without_annotations_is_stored_by_its_largest_dimension_that_divides():
     def build(preset, devices=None):
         return perturb(zoo.shard(lambda: Net(nnx.Rngs(0), rate=0), preset, devices=devices))
@@ -167,6 +159,9 @@ def test_the_docs_page_runs(tmp_path, monkeypatch, capsys):
     with pytest.raises(zoo.ZooError, match="never imports"):
         zoo.load("runs/tiny")
     assert "my_models" not in sys.modules
+    assert main(["generate", "runs/tiny", "--prompt", "a"]) == 2
+    assert "--plugin MODULE" in capsys.readouterr().err
+    assert main(["generate", "runs/tiny", "--prompt", "a", "--max-new-tokens", "3", "--plugin", "my_models"]) == 0
     flags = ["--checkpoint", "runs/tiny", "--set", "width=32", "--steps", "1", "--lr", "0", "--out", "tuned"]
     assert main(["train", "my_models:tiny", *flags]) == 0
     np.testing.assert_equal(weights_of(zoo.load("tuned")), weights_of(model))

@@ -1,0 +1,61 @@
+"""Comparing with transformers and timm."""
+
+import jax
+import numpy as np
+from helpers import assert_same_gradients, gradients
+from safetensors.numpy import load_file
+
+import zoo
+from zoo.sharding.variables import assign, values
+
+
+def randomised(model):
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for x in model.parameters():
+            x.normal_(0, 0.2)
+    return model.eval()
+
+
+def their_model(folder, **options):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **options
+    )
+    assert not any(report[key] for key in ("missing_keys", "mismatched_keys")), report
+    return model
+
+
+def their_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(ids).long()).logits.numpy()
+
+
+def compare(model, theirs, batch, forward, reopen, folder):
+    """Our gradients reach their names by being exported as if they were weights."""
+    import torch
+
+    logits = forward(theirs)
+    losses = torch.nn.functional.cross_entropy(
+        logits.movedim(-1, 1), torch.tensor(batch["targets"]).long(), reduction="none"
+    )
+    loss = (losses * torch.tensor(batch["weights"])).sum() / batch["weights"].sum()
+    loss.backward()
+    np.testing.assert_allclose(model(batch["inputs"]), logits.detach(), atol=1e-5)
+    our_loss, grads = gradients(model, batch)
+    assign(model, {path: jax.device_put(grads[path], x.sharding) for path, x in values(model).items()})
+    zoo.export(model, folder)
+    got = {name: x.detach().numpy() for name, x in reopen(folder).named_parameters()}
+    assert_same_gradients((our_loss, got), (loss.item(), {n: x.grad.numpy() for n, x in theirs.named_parameters()}))
+
+
+def tensors_in(folder):
+    files = list(folder.glob("*.safetensors"))
+    assert files
+    return {name: (x.dtype, x.shape, x.tobytes()) for file in files for name, x in load_file(file).items()}
