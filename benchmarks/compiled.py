@@ -60,12 +60,15 @@ def line(case: tuple[Any, ...]) -> str:
     name, hardware, preset, batch_size, seq_len, microbatches, config = case
     options = {"batch_size": batch_size, "seq_len": seq_len, "microbatches": microbatches, "set": config}
     (row,) = zoo.plan(name, hardware=hardware, preset=preset, compile=True, **options)
-    shape = f"{batch_size}" + f" x {seq_len or 0:,}" * bool(seq_len) + f" in {microbatches}" * (microbatches > 1)
+    shape = f"{batch_size} x {seq_len:,}" if seq_len else f"{batch_size}"
+    if microbatches > 1:
+        shape += f" in {microbatches}"
     cells = [f"`{name}`", f"`{hardware}`", f"`{preset}`", shape, row["remat"], f"{row['peak_bytes'] / 1e9:.2f}"]
     if compiled := row["compiled_peak_bytes"]:
         gathers = [c for c in row["collectives"] if c["kind"] == "all-gather" and c["axis"] == "fsdp"]
         overlapped = gathers and sum(c["overlapped_bytes"] for c in gathers) / sum(c["bytes"] for c in gathers)
-        planned, found = row["ici_bytes"] + row["dcn_bytes"], row["compiled_ici_bytes"] + row["compiled_dcn_bytes"]
+        planned = row["ici_bytes"] + row["dcn_bytes"]
+        found = row["compiled_ici_bytes"] + row["compiled_dcn_bytes"]
         cells += [f"{compiled / 1e9:.2f}", f"{row['peak_bytes'] / compiled:.2f}"]
         cells += ["exact" if row["state_bytes"] == row["compiled_state_bytes"] else "DIFFERS", f"{planned / found:.2f}"]
         cells.append(f"{overlapped:.0%}" if gathers else "")

@@ -44,7 +44,8 @@ def on_jax(job: Any, batch: dict[str, np.ndarray]) -> Loop:
         import plain_nnx
 
         plain = plain_nnx.GPT(job.config, "float32" if job.platform == "cpu" else "bfloat16", nnx.Rngs(0))
-        optimizer, batch = nnx.Optimizer(plain, tx, wrt=nnx.Param), jax.device_put(batch)
+        optimizer = nnx.Optimizer(plain, tx, wrt=nnx.Param)
+        batch = jax.device_put(batch)
         step = nnx.cached_partial(plain_nnx.train_step, plain, optimizer)
         return lambda: step(batch), float, sum(x.size for x in jax.tree.leaves(nnx.state(plain, nnx.Param))), peak
 
@@ -52,7 +53,8 @@ def on_jax(job: Any, batch: dict[str, np.ndarray]) -> Loop:
         zoo.initialize(f"127.0.0.1:{job.port}", job.processes, job.rank)
     preset = "fsdp" if "fsdp" in job.name else "ddp"
     model = zoo.load(job.model, preset, devices=jax.devices()[: job.processes], **job.set)
-    layout, trainer = zoo.layout_of(model), zoo.Trainer(model, tx)
+    layout = zoo.layout_of(model)
+    trainer = zoo.Trainer(model, tx)
     batch = (
         zoo.data.host_to_global(batch, layout) if job.processes > 1 else jax.device_put(batch, layout.batch_sharding)
     )
@@ -65,7 +67,8 @@ def on_torch(job: Any, batch: dict[str, np.ndarray]) -> Loop:
     from torch.distributed.fsdp import fully_shard
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    device, c = "cuda" if job.platform == "gpu" else "cpu", job.config
+    device = "cuda" if job.platform == "gpu" else "cpu"
+    c = job.config
     model = (plain_torch.Mixer if hasattr(c, "classes") else plain_torch.Decoder)(c).to(device)
     padding = 0 if hasattr(c, "classes") else -c.vocab_size % 128 * c.width * (2 - c.tied)
     parameters = sum(x.numel() for x in model.parameters()) - padding
@@ -96,9 +99,11 @@ def on_torch(job: Any, batch: dict[str, np.ndarray]) -> Loop:
 
 
 def main() -> None:
-    job, replies = SimpleNamespace(**json.loads(sys.argv[1])), os.fdopen(os.dup(1), "w", buffering=1)
+    job = SimpleNamespace(**json.loads(sys.argv[1]))
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # gloo greets on the standard output
-    job.config, cores = SimpleNamespace(**job.config), sorted(os.sched_getaffinity(0))
+    job.config = SimpleNamespace(**job.config)
+    cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[job.rank :: job.processes] or cores)
     if job.processes > 1:  # what `zoo.tune_cpu` does for gloo, which PyTorch uses too
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -36,7 +36,8 @@ def modified(path: Path) -> int:
 
 def kill(run: subprocess.Popen, out: Path, rng: random.Random) -> str:
     """Returns what the run was doing."""
-    aim, begun = rng.choice(["start", "step", "step", "save", "save", "prune"]), modified(out / "config.json")
+    aim = rng.choice(["start", "step", "step", "save", "save", "prune"])
+    begun = modified(out / "config.json")
 
     def wait_for(condition, seconds=float("inf")):
         deadline = time.monotonic() + seconds
@@ -72,9 +73,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--simulate", default="2")
     args = parser.parse_args()
-    rng, steps = random.Random(args.seed), 30 + 12 * args.kills
+    rng = random.Random(args.seed)
+    steps = 30 + 12 * args.kills
     with tempfile.TemporaryDirectory() as scratch:
-        whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
+        whole = Path(scratch, "whole")
+        broken = Path(scratch, "broken")
         if start(whole, steps, args.simulate).wait():
             sys.exit("The unbroken run failed.")
         places = [kill(start(broken, steps, args.simulate), broken, rng) for _ in range(args.kills)]

@@ -38,17 +38,22 @@ def answers() -> None:
 
 def logged(folder: str, out: str, *flags: str) -> list[float]:
     """The seconds from the start of `zoo train` until each step's line was seen in its metrics."""
-    log, times, start = Path(folder, out, "metrics.jsonl"), [], time.perf_counter()
-    command, env = [*ZOO, "train", *flags, "--out", str(log.parent)], os.environ | {"ZOO_CACHE": folder}
+    log = Path(folder, out, "metrics.jsonl")
+    times = []
+    start = time.perf_counter()
+    command = [*ZOO, "train", *flags, "--out", str(log.parent)]
+    env = os.environ | {"ZOO_CACHE": folder}
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as run:
-        size, lines = 0, 0
+        size = 0
+        lines = 0
         while run.poll() is None:
             time.sleep(0.05)
             if log.exists() and log.stat().st_size > size:
                 with log.open("rb") as file:
                     file.seek(size)
                     new = file.read()
-                size, lines = size + len(new), new.count(b"\n")
+                size = size + len(new)
+                lines = new.count(b"\n")
                 times += [time.perf_counter() - start] * lines
     if run.returncode:
         raise SystemExit("zoo train failed.")
@@ -77,10 +82,8 @@ def loop() -> None:
         with tempfile.TemporaryDirectory() as folder:
             times = logged(folder, "run", *shape, "--steps", str(steps + 40), "--eval-every", "0")
         outputs.append(subprocess.run(command, capture_output=True, check=True).stdout)
-        rate, (before, after) = (
-            steps * rows * length / (times[30 + steps] - times[30]),
-            (json.loads(x)[0]["tokens_per_s"] for x in outputs),
-        )
+        rate = steps * rows * length / (times[30 + steps] - times[30])
+        (before, after) = (json.loads(x)[0]["tokens_per_s"] for x in outputs)
         print(
             f"{model}: train {rate:,.0f}, bench {before:,.0f} and {after:,.0f}; ratio {2 * rate / (before + after):.2f}"
         )

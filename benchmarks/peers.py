@@ -44,7 +44,9 @@ class Contender:
         env = {"TORCHINDUCTOR_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
         env |= {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         env |= {"JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo"} if job["processes"] > 1 else {}
-        self.name, self.children, start = job["name"], [], time.perf_counter()
+        self.name = job["name"]
+        self.children = []
+        start = time.perf_counter()
         for rank in range(job["processes"]):
             command = [python, str(Path(__file__).with_name("contender.py")), json.dumps({**job, "rank": rank})]
             child = subprocess.Popen(
@@ -70,7 +72,8 @@ def compare(
     case: str, machine: list[Any], torch_python: str, rounds: int, only: tuple[str, ...], fields: dict[str, Any]
 ) -> None:
     model, rows, processes = [*case.split(":"), "1"][:3]
-    config, platform = MODELS[model].config.override(fields), machine[0] if processes == "1" else "cpu"
+    config = MODELS[model].config.override(fields)
+    platform = machine[0] if processes == "1" else "cpu"
     derived = {name: getattr(config, name) for name in ("hidden", "patches", "token_hidden") if hasattr(config, name)}
     job = {"model": model, "rows": int(rows), "processes": int(processes), "platform": platform, "set": fields}
     names = [
@@ -103,13 +106,16 @@ def compare(
         seconds = [reply["seconds"] for reply in contender.rounds]
         ratio = statistics.median(s / ours["seconds"] for s, ours in zip(seconds, done[0].rounds, strict=True))
         median = statistics.median(seconds)
-        share = f"{int(rows) * config.flops_per_example(length) / median / machine[3]:.0%}" * (platform == machine[0])
+        share = int(rows) * config.flops_per_example(length) / median / machine[3]
+        is_ours = contender is done[0]
         cells = [
-            f"`{model}`, {rows} x {length:,}" * (contender is done[0]),
+            f"`{model}`, {rows} x {length:,}" if is_ours else "",
             contender.name,
             f"{int(rows) * length / median:,.0f}",
+            f"{(max(seconds) - min(seconds)) / median:.0%}",
+            "" if is_ours else f"{ratio:.2f}",
+            f"{share:.0%}" if platform == machine[0] else "",
         ]
-        cells += [f"{(max(seconds) - min(seconds)) / median:.0%}", f"{ratio:.2f}" * (contender is not done[0]), share]
         print("|", " | ".join([*cells, f"{last['memory'] / 1e9:.2f}", f"{contender.first_s:.0f}"]), "|", flush=True)
 
 

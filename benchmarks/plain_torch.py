@@ -10,17 +10,20 @@ from torch.nn import functional as F
 class Attention(nn.Module):
     def __init__(self, c: Any) -> None:
         super().__init__()
-        self.size, self.heads = c.width // c.heads, [c.heads, *[c.kv_heads or c.heads] * 2]
+        self.size = c.width // c.heads
+        self.heads = [c.heads, *[c.kv_heads or c.heads] * 2]
         self.qkv = nn.Linear(c.width, self.size * sum(self.heads), bias=c.bias)
         self.out = nn.Linear(c.width, c.width, bias=c.bias)
         self.rotary = c.positions == "rotary"
         angles = torch.outer(torch.arange(c.seq_len), c.rope_theta ** -(torch.arange(0, self.size, 2) / self.size))
-        self.cos, self.sin = nn.Buffer(angles.cos(), persistent=False), nn.Buffer(angles.sin(), persistent=False)
+        self.cos = nn.Buffer(angles.cos(), persistent=False)
+        self.sin = nn.Buffer(angles.sin(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.size)).transpose(1, 2).split(self.heads, 1)
         if self.rotary:
-            q, k = self._turn(q), self._turn(k)
+            q = self._turn(q)
+            k = self._turn(k)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=self.heads[0] != self.heads[1])
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -32,7 +35,8 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, c: Any) -> None:
         super().__init__()
-        self.both, self.down = nn.Linear(c.width, 2 * c.hidden, bias=False), nn.Linear(c.hidden, c.width, bias=False)
+        self.both = nn.Linear(c.width, 2 * c.hidden, bias=False)
+        self.down = nn.Linear(c.hidden, c.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.both(x).chunk(2, -1)
@@ -44,13 +48,15 @@ class Experts(nn.Module):
 
     def __init__(self, c: Any) -> None:
         super().__init__()
-        self.top_k, self.router = c.top_k, nn.Linear(c.width, c.experts, bias=False)
+        self.top_k = c.top_k
+        self.router = nn.Linear(c.width, c.experts, bias=False)
         self.experts = nn.ModuleList(SwiGLU(c) for _ in range(c.experts))
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, 1)
         logits, choices = self.router(rows).topk(self.top_k)
-        order, sizes = choices.flatten().argsort(), choices.flatten().bincount(minlength=len(self.experts)).tolist()
+        order = choices.flatten().argsort()
+        sizes = choices.flatten().bincount(minlength=len(self.experts)).tolist()
         parts = zip(self.experts, rows[order // self.top_k].split(sizes), strict=True)
         y = torch.cat([expert(part) for expert, part in parts]) * logits.softmax(-1).flatten()[order, None]
         return torch.zeros_like(rows).index_add_(0, order // self.top_k, y.to(rows.dtype)).view_as(x)
@@ -67,7 +73,9 @@ def _norm(c: Any) -> nn.Module:
 class Block(nn.Module):
     def __init__(self, c: Any) -> None:
         super().__init__()
-        self.first, self.attention, self.second = _norm(c), Attention(c), _norm(c)
+        self.first = _norm(c)
+        self.attention = Attention(c)
+        self.second = _norm(c)
         gelu = "tanh" if c.activation == "gelu_tanh" else "none"
         self.mlp = (
             Experts(c)
@@ -87,7 +95,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(-(-c.vocab_size // 128) * 128, c.width)  # padded as ours is
         self.positions = nn.Embedding(c.seq_len, c.width) if c.positions == "learned" else None
-        self.blocks, self.norm = nn.Sequential(*(Block(c) for _ in range(c.layers))), _norm(c)
+        self.blocks = nn.Sequential(*(Block(c) for _ in range(c.layers)))
+        self.norm = _norm(c)
         self.head = None if c.tied else nn.Embedding(*self.tokens.weight.shape)
         for name, weight in self.named_parameters():
             writes_to_stream = name.endswith(("out.weight", "mlp.2.weight", "down.weight"))
@@ -103,8 +112,10 @@ class Decoder(nn.Module):
 class MixerBlock(nn.Module):
     def __init__(self, c: Any) -> None:
         super().__init__()
-        self.first, self.tokens = nn.LayerNorm(c.width, c.norm_eps), _mlp(c.patches, c.token_hidden)
-        self.second, self.channels = nn.LayerNorm(c.width, c.norm_eps), _mlp(c.width, c.hidden)
+        self.first = nn.LayerNorm(c.width, c.norm_eps)
+        self.tokens = _mlp(c.patches, c.token_hidden)
+        self.second = nn.LayerNorm(c.width, c.norm_eps)
+        self.channels = _mlp(c.width, c.hidden)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.tokens(self.first(x).mT).mT
@@ -116,7 +127,8 @@ class Mixer(nn.Module):
         super().__init__()
         self.stem = nn.Conv2d(3, c.width, c.patch_size, c.patch_size)
         self.blocks = nn.Sequential(*(MixerBlock(c) for _ in range(c.layers)))
-        self.norm, self.head = nn.LayerNorm(c.width, c.norm_eps), nn.Linear(c.width, c.classes)
+        self.norm = nn.LayerNorm(c.width, c.norm_eps)
+        self.head = nn.Linear(c.width, c.classes)
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         x = self.stem(inputs.permute(0, 3, 1, 2) / 127.5 - 1).flatten(2).mT

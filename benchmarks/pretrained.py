@@ -10,7 +10,8 @@ import numpy as np
 
 import zoo
 
-TOKENS, ROUNDS = 64, 7
+TOKENS = 64
+ROUNDS = 7
 
 
 def memory(name: str) -> None:
@@ -21,7 +22,8 @@ def memory(name: str) -> None:
     jax.numpy.zeros(()).block_until_ready()
     idle = peak()
     model = load(name, "fsdp", pretrained=True)
-    extra, weights = peak() - idle, 4 * zoo.layout_of(model).parameters
+    extra = peak() - idle
+    weights = 4 * zoo.layout_of(model).parameters
     print(f"{extra / 1e6:.0f} MB above idle for {weights / 1e6:.0f} MB of weights: {extra / weights:.2f} times")
 
 

@@ -17,7 +17,11 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-STEPS, ROWS, LENGTH, RATE, WARMUP = 2000, 12, 64, 1e-3, 100
+STEPS = 2000
+ROWS = 12
+LENGTH = 64
+RATE = 1e-3
+WARMUP = 100
 RECIPES = {
     "zoo, nanoGPT's recipe": f"--steps {STEPS} --lr {RATE} --warmup {WARMUP}",
     "zoo, Muon": "--steps 450 --lr 0.01 --optimizer muon --schedule wsd --cooldown 0.6",
@@ -81,7 +85,8 @@ def main(text: str, /, torch_python: str = sys.executable, seeds: tuple[int, ...
             if name == next(iter(RECIPES)) and seed != seeds[0]:
                 continue
             with tempfile.TemporaryDirectory() as folder:
-                command, start = [f"{folder}/run" if word == "run" else word for word in command], time.perf_counter()
+                command = [f"{folder}/run" if word == "run" else word for word in command]
+                start = time.perf_counter()
                 done = subprocess.run(
                     command, env=os.environ | {"ZOO_CACHE": folder}, stdout=subprocess.PIPE, check=True
                 )
@@ -90,7 +95,8 @@ def main(text: str, /, torch_python: str = sys.executable, seeds: tuple[int, ...
     baseline = next(iter(results.values()))
     for name, runs in results.items():
         ratio = statistics.median(run[0] / theirs[0] for run, theirs in zip(runs, baseline, strict=False))
-        seconds, losses = ", ".join(f"{s:.0f}" for s, _ in runs), ", ".join(f"{loss:.3f}" for _, loss in runs)
+        seconds = ", ".join(f"{s:.0f}" for s, _ in runs)
+        losses = ", ".join(f"{loss:.3f}" for _, loss in runs)
         print(f"| {name} | {seconds} | {ratio:.2f} | {losses} |")
 
 

@@ -18,7 +18,9 @@ import tokenizers
 
 import zoo
 
-SEQ_LEN, BATCH, ROUNDS = 1024, 64, 7
+SEQ_LEN = 1024
+BATCH = 64
+ROUNDS = 7
 
 
 def peak() -> float:
@@ -48,7 +50,10 @@ def layout():
 def huge(folder: Path) -> None:
     with open(folder / "a.bin", "wb") as file:
         file.truncate(2 * 10**10)
-    text, where, _, idle = zoo.data.text, layout(), peak(), peak()
+    text = zoo.data.text
+    where = layout()
+    _ = peak()
+    idle = peak()
     for step in (0, 10**6):
         start = time.perf_counter()
         batches = text(folder / "a.bin", where, seq_len=SEQ_LEN, batch_size=BATCH)
@@ -59,7 +64,8 @@ def huge(folder: Path) -> None:
 
 def batching(folder: Path) -> None:
     np.random.default_rng(0).integers(50257, size=10**8, dtype="<u2").tofile(folder / "a.bin")
-    ids, count = np.asarray(np.memmap(folder / "a.bin", "<u2", "r")), 300
+    ids = np.asarray(np.memmap(folder / "a.bin", "<u2", "r"))
+    count = 300
     windows = grain.MapDataset.range((len(ids) - 1) // SEQ_LEN).shuffle(0).repeat()
     rows = windows.map(lambda i: ids[i * SEQ_LEN : (i + 1) * SEQ_LEN + 1].astype(np.int32)).batch(BATCH)
     bare = iter(rows.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
@@ -81,8 +87,10 @@ def write_documents(text: Path, file: Path, copies: int) -> list[str]:
 
 
 def preparing(folder: Path, text: Path) -> None:
-    documents, tokenizer = write_documents(text, folder / "a.jsonl", 8), zoo.data.Tokenizer.load("gpt2")
-    engine, outs = tokenizers.Tokenizer.from_str(tokenizer.definition), (folder / str(n) for n in itertools.count())
+    documents = write_documents(text, folder / "a.jsonl", 8)
+    tokenizer = zoo.data.Tokenizer.load("gpt2")
+    engine = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    outs = (folder / str(n) for n in itertools.count())
 
     def ours():
         return zoo.data.prepare(folder / "a.jsonl", next(outs), tokenizer)
@@ -94,7 +102,8 @@ def preparing(folder: Path, text: Path) -> None:
 
 
 def once(folder: Path, file: Path) -> None:
-    prepare, tokenizer = zoo.data.prepare, zoo.data.Tokenizer.load("gpt2")
+    prepare = zoo.data.prepare
+    tokenizer = zoo.data.Tokenizer.load("gpt2")
     spent = seconds(lambda: prepare(file, folder / "out", tokenizer))
     print(f"{file.stat().st_size / 1e6:.0f} MB: {spent:.1f} s, peak {peak():.0f} MB")
 

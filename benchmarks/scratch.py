@@ -14,7 +14,8 @@ import zoo
 
 
 def main(name: str, /, batch_size: int = 8) -> None:
-    model, tx = zoo.load(name, devices=jax.devices()[:1]), optax.adamw(3e-4)
+    model = zoo.load(name, devices=jax.devices()[:1])
+    tx = optax.adamw(3e-4)
     plain = plain_nnx.GPT(model.config, zoo.layout_of(model).dtype, nnx.Rngs(0))
     batch = dict.fromkeys(("inputs", "targets"), np.zeros((batch_size, model.config.seq_len), np.int32))
     steps = (

@@ -44,7 +44,9 @@ class Batches:
         classes: Sequence[str] | None = None,
         threads: int = 0,
     ) -> None:
-        self.tokenizer, self.classes, self.endless = tokenizer, classes, seed is not None
+        self.tokenizer = tokenizer
+        self.classes = classes
+        self.endless = seed is not None
         self.records = records = sum(counts)
         self._reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
         self._place = functools.partial(host_to_global, layout=layout)
@@ -54,7 +56,8 @@ class Batches:
         steps = sys.maxsize // batch_size - 1 if self.endless else -(-records // batch_size)
         load = functools.partial(_load, order, rows, batch_size, collate)
         self._dataset = grain.MapDataset.range(steps).map(load)
-        self._step, self._restored = 0, False
+        self._step = 0
+        self._restored = False
         # Grain's iterator must go before the interpreter starts to shut down, and this list lets a finalizer drop it.
         self._open: list[grain.DatasetIterator[Batch]] = []
         weakref.finalize(self, _close, self._open)

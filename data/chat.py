@@ -31,7 +31,8 @@ def render(tokenizer: Tokenizer, messages: Messages, **options: Any) -> str:
 
 def turns(tokenizer: Tokenizer, messages: Messages, tools: Any = None) -> list[str]:
     """The conversation in pieces that alternate between what the model is given and what it answers."""
-    pieces, text = [], ""
+    pieces = []
+    text = ""
     for index, message in enumerate(messages):
         if message["role"] == "assistant" and index:
             for stop, asks in ((index, True), (index + 1, False)):

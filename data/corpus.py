@@ -15,7 +15,8 @@ from zoo.data.rows import MOST_HELD_OUT, Rows
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 
-SAMPLES, SAMPLE_TOKENS = 1024, 2**14
+SAMPLES = 1024
+SAMPLE_TOKENS = 2**14
 MOST_MAPPED = 256  # each holds a file descriptor
 
 
@@ -32,7 +33,11 @@ class Corpus:
         digest: str | None = None,
         notes: Sequence[str] = (),
     ) -> None:
-        self.name, self.tokenizer, self.held_out, self._digest, self._notes = name, tokenizer, held_out, digest, notes
+        self.name = name
+        self.tokenizer = tokenizer
+        self.held_out = held_out
+        self._digest = digest
+        self._notes = notes
         self._parts = parts = [part for part in parts if len(part)]
         self._starts = [0, *itertools.accumulate(map(len, parts))]
         self._span = range(self._starts[-1])
@@ -48,7 +53,8 @@ class Corpus:
         return views[0] if len(views) == 1 else np.concatenate(views, dtype=np.int64, casting="unsafe")
 
     def split(self, name: str) -> "Corpus":
-        total, part = len(self), copy.copy(self)
+        total = len(self)
+        part = copy.copy(self)
         boundary = total - self.held_out if self.held_out else max(total * 9 // 10, total - MOST_HELD_OUT)
         part._span = self._span[boundary if name == "val" else 0 : boundary if name == "train" else total]
         return part
@@ -81,12 +87,15 @@ class Corpus:
         return f"{total} tokens, {digest.hexdigest()[:16]}"
 
     def _locate(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        start, stop = self._span.start + start, min(self._span.start + stop, self._span.stop)
+        start = self._span.start + start
+        stop = min(self._span.start + stop, self._span.stop)
         part = bisect.bisect_right(self._starts, start) - 1
         while start < stop:
-            first, end = self._starts[part], min(stop, self._starts[part + 1])
+            first = self._starts[part]
+            end = min(stop, self._starts[part + 1])
             yield part, start - first, end - first
-            start, part = end, part + 1
+            start = end
+            part = part + 1
 
     def _collate(self, seq_len: int, windows: np.ndarray, weighted: bool) -> Batch:
         """Neighbouring windows share one token, so every token but the first is a target exactly once."""
@@ -96,12 +105,14 @@ class Corpus:
             every = np.lib.stride_tricks.sliding_window_view(self._mapped(0), seq_len + 1)
             ids = every[self._span.start + windows * seq_len]
             return {"inputs": ids[:, :-1].astype(np.int32), "targets": ids[:, 1:].astype(np.int32)}
-        tokens, lengths = np.zeros((len(windows), seq_len + 1), np.int32), np.zeros((len(windows), 1), np.int32)
+        tokens = np.zeros((len(windows), seq_len + 1), np.int32)
+        lengths = np.zeros((len(windows), 1), np.int32)
         for row, window in enumerate(windows.tolist()):
             if window >= 0:
                 ids = self.cut(window * seq_len, (window + 1) * seq_len + 1)
                 if ids.dtype.itemsize > 2 and not 0 <= ids.min() <= ids.max() < 2**31:
                     raise ZooError(f"{self.name} holds the token id {ids.min() if ids.min() < 0 else ids.max()}.")
-                tokens[row, : len(ids)], lengths[row] = ids, len(ids)
+                tokens[row, : len(ids)] = ids
+                lengths[row] = len(ids)
         batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
         return {**batch, "weights": (np.arange(1, seq_len + 1) < lengths).astype(np.float32)} if weighted else batch

@@ -12,7 +12,9 @@ from zoo.data.formats import base, binary, json_records, streams, tables
 from zoo.data.formats.base import Broken, Reading, Records
 from zoo.errors import ZooError
 
-SAMPLE, SAMPLE_CHARACTERS = 100, 2**24  # the records that a file's text field is told from
+# The records that a file's text field is told from.
+SAMPLE = 100
+SAMPLE_CHARACTERS = 2**24
 EXAMPLE_FIELDS = ("messages", "prompt", "completion")
 NOT_WORDS = re.compile(r"(?i)\s*([-+\d\s.,:/%$€£eT']*Z?|true|false|nan|null|n/?a)\s*")  # in a table, all cells are text
 
@@ -33,8 +35,10 @@ class Tally:
 
 class Reader:
     def __init__(self, options: Reading) -> None:
-        self.tally, self._options = Tally(), options
-        self._bytes_before, self._open = 0, lambda: 0
+        self.tally = Tally()
+        self._options = options
+        self._bytes_before = 0
+        self._open = lambda: 0
         self._fields: dict[str, Path] = {}  # with the first file that used each
 
     @property
@@ -84,7 +88,8 @@ class Reader:
                     self.refuse(f"{path}, {unit} {number} {record.reason}.")
                 else:
                     yield f"{path}, {unit} {number}", record
-            self._bytes_before, self._open = self._bytes_before + path.stat().st_size, lambda: 0
+            self._bytes_before = self._bytes_before + path.stat().st_size
+            self._open = lambda: 0
 
     def refuse(self, message: str) -> None:
         if not self._options.skip_broken:
@@ -93,7 +98,8 @@ class Reader:
         self.tally.first_broken = self.tally.first_broken or message
 
     def _records(self, path: Path, raw: Any) -> Any:
-        kind, field = form(path), self._options.field
+        kind = form(path)
+        field = self._options.field
         if kind in ("Parquet", "ArrayRecord") or (kind is None and raw.peek(4).startswith(b"PAR1\x15")):
             streams.check_genuine(path, raw.peek(512))
             if kind == "ArrayRecord":
@@ -110,7 +116,8 @@ class Reader:
                 yield from _whole(path, text)
 
     def _text_field(self, path: Path, sample: list[dict[Any, Any]]) -> str:
-        wanted, names = self._options.field or "text", list(dict.fromkeys(key for record in sample for key in record))
+        wanted = self._options.field or "text"
+        names = list(dict.fromkeys(key for record in sample for key in record))
         matches = [wanted] if wanted in names else [name for name in names if _fold(name) == _fold(wanted)]
         if not sample or len(matches) == 1:
             return matches[0] if matches else wanted
@@ -138,7 +145,8 @@ def _whole(path: Path, text: IO[str]) -> Records:
 
 
 def _sample(records: Iterator[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    sample, size = [], 0
+    sample = []
+    size = 0
     for where, record in records:
         sample.append((where, record))
         size += len(str(record))
@@ -149,10 +157,9 @@ def _sample(records: Iterator[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
 
 def _text_of(record: Any, field: str) -> str | Broken | None:
     if isinstance(record, dict) and record:
-        if (
-            field not in record
-            and (field := next((x for x in record if _fold(x) == _fold(field)), field)) not in record
-        ):
+        if field not in record:
+            field = next((name for name in record if _fold(name) == _fold(field)), field)
+        if field not in record:
             return Broken(f"has no field {field!r}")
         record = record[field]
     if isinstance(record, bytes):

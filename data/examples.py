@@ -38,7 +38,10 @@ class Examples:
 
     @classmethod
     def read(cls, files: Files, tokenizer: Tokenizer, reading: Reading) -> "Examples":
-        reader, tokens, answers, held_out = Reader(reading), [], [], 0
+        reader = Reader(reading)
+        tokens = []
+        answers = []
+        held_out = 0
         for index, path in enumerate(files.paths):
             examples = _readable(reader, path, tokenizer)
             while some := list(itertools.islice(examples, AT_ONCE)):
@@ -57,9 +60,11 @@ class Examples:
         return len(self.bounds) - 1
 
     def rows(self, split: str, seq_len: int, least: int | None) -> Rows:
-        total, late = len(self), int(np.searchsorted(self.bounds, self.bounds[-1] - MOST_HELD_OUT))
+        total = len(self)
+        late = int(np.searchsorted(self.bounds, self.bounds[-1] - MOST_HELD_OUT))
         boundary = total - self.held_out if self.held_out else max(total * 9 // 10, min(total - 1, late))
-        start, stop = boundary if split == "val" else 0, boundary if split == "train" else total
+        start = boundary if split == "val" else 0
+        stop = boundary if split == "train" else total
         part = dataclasses.replace(self, bounds=self.bounds[start : stop + 1])
         if not (rows := part.pack(seq_len)):
             raise ZooError(
@@ -69,7 +74,8 @@ class Examples:
         return Rows(len(rows), functools.partial(part.collate, rows, seq_len), part.fingerprint(), weighted=True)
 
     def fingerprint(self) -> str:
-        digest, span = hashlib.sha256(np.diff(self.bounds).astype("<i8").data), slice(self.bounds[0], self.bounds[-1])
+        digest = hashlib.sha256(np.diff(self.bounds).astype("<i8").data)
+        span = slice(self.bounds[0], self.bounds[-1])
         digest.update(self.tokens[span].astype("<i4", copy=False).data)
         digest.update(self.answers[span].data)
         return f"{len(self)} examples, {digest.hexdigest()[:16]}"
@@ -82,14 +88,17 @@ class Examples:
         return np.where(counted[np.searchsorted(counted, starts + 1)] <= starts + lengths, lengths, 0)
 
     def describe(self, seq_len: int) -> str:
-        cut, lost = (np.diff(self.bounds) - 1 > seq_len).sum(), (self.lengths(seq_len) == 0).sum()
+        cut = (np.diff(self.bounds) - 1 > seq_len).sum()
+        lost = (self.lengths(seq_len) == 0).sum()
         left_out = f", and {lost:,} left out with no answer in that length" if lost else ""
-        broken = f"; {self.tally.broken:,} broken skipped (first: {self.tally.first_broken})" * bool(self.tally.broken)
+        tally = self.tally
+        broken = f"; {tally.broken:,} broken skipped (first: {tally.first_broken})" if tally.broken else ""
         return f"{self.name}, {len(self):,} examples, packed; {cut:,} cut to {seq_len} tokens{left_out}{broken}"
 
     def pack(self, seq_len: int) -> list[list[int]]:
         """The examples of each row. Longest first, each goes to the row that it leaves the least room in."""
-        lengths, rooms = self.lengths(seq_len), [seq_len]
+        lengths = self.lengths(seq_len)
+        rooms = [seq_len]
         rows: list[list[int]] = []
         with_room: dict[int, list[list[int]]] = collections.defaultdict(list)
         for example in np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)].tolist():
@@ -116,8 +125,10 @@ class Examples:
                 start = self.bounds[example]
                 stop = min(self.bounds[example + 1], start + seq_len + 1)
                 span = row, slice(at, at := at + stop - start - 1)
-                inputs[span], targets[span] = self.tokens[start : stop - 1], self.tokens[start + 1 : stop]
-                weights[span], segments[span] = self.answers[start + 1 : stop], segment
+                inputs[span] = self.tokens[start : stop - 1]
+                targets[span] = self.tokens[start + 1 : stop]
+                weights[span] = self.answers[start + 1 : stop]
+                segments[span] = segment
         return {"inputs": inputs, "targets": targets, "weights": weights, "segments": segments}
 
 

@@ -82,7 +82,8 @@ def find_files(paths: Paths) -> Files:
     if not (found := [_find(given) for given in _listed(paths)]):
         raise ZooError("The list of data files is empty.")
     if len(found) > 1:
-        name, passed_over = f"{found[0].name} and {len(found) - 1} more", sum((x.passed_over for x in found), ())
+        name = f"{found[0].name} and {len(found) - 1} more"
+        passed_over = sum((x.passed_over for x in found), ())
         own = [path for files in found for path in files.paths[: len(files.paths) - files.held_out]]
         held_out = [path for files in found for path in files.paths[len(files.paths) - files.held_out :]]
         whole = Files(name, (*own, *held_out), len(held_out), passed_over)
@@ -108,7 +109,8 @@ def _split_weight(path: PathLike) -> tuple[PathLike, float | None]:
 
 
 def _find(given: PathLike) -> Files:
-    name, path = os.fspath(given), Path(given).expanduser()
+    name = os.fspath(given)
+    path = Path(given).expanduser()
     if "://" in name:
         raise ZooError(f"Data must be on a disk, and {name} is not. Copy it there, or mount its bucket.")
     if os.path.isfile(path / MANIFEST):
@@ -189,7 +191,8 @@ def _split(name: str, files: list[Path], seen: Iterable[Path]) -> Files:
         split: [x for x in files if re.search(rf"(?i)(?<![a-z ])({words})(?![a-z ])", os.path.relpath(x, root))]
         for split, words in SPLITS.items()
     }
-    held_out, labelled = splits["val"] or splits["test"], list(itertools.chain(*splits.values()))
+    held_out = splits["val"] or splits["test"]
+    labelled = list(itertools.chain(*splits.values()))
     if not (splits["train"] and held_out) or len(set(labelled)) < max(len(labelled), len(files) / 2):
         held_out = []
     elif others := set(files) - set(labelled):

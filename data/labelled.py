@@ -22,7 +22,8 @@ from zoo.files import PathLike
 from zoo.sharding.layout import Layout
 
 VALIDATION_FOLDERS = ("val", "valid", "validation", "test")
-MOST_THREADS, SAMPLES = 16, 64
+MOST_THREADS = 16
+SAMPLES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +168,8 @@ def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
         with np.load(path, allow_pickle=False) as file:
             if not {"images", "labels"} <= set(file):
                 raise ZooError(f"{path} must hold the arrays `images` and `labels`; it has: {', '.join(file)}.")
-            pixels, labels = file["images"], file["labels"]
+            pixels = file["images"]
+            labels = file["labels"]
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ZooError(f"Cannot read {path}: {error}") from None
     if not pixels.size or not (pixels.ndim == 3 or (pixels.ndim == 4 and pixels.shape[3] in (1, 3, 4))):

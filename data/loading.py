@@ -45,7 +45,8 @@ def loader(
             if (array := np.asarray(leaf)).dtype != object:
                 digest.update(array.tobytes())
     identity = {"corpus": f"{len(source)} records, {digest.hexdigest()[:16]}"}
-    collate, threads = functools.partial(_collate, read, read(0), not repeat), check_int("workers", workers, least=0)
+    collate = functools.partial(_collate, read, read(0), not repeat)
+    threads = check_int("workers", workers, least=0)
     return Batches([len(source)], collate, layout, batch_size, seed if repeat else None, identity, threads=threads)
 
 
@@ -67,7 +68,8 @@ def _read(source: Any, transform: Any, index: int) -> dict[str, Any]:
 
 def _collate(read: Any, first: Batch, weighted: bool, numbers: np.ndarray, places: list[int]) -> Batch:
     """A filler row repeats the first record, so that a loss meets no value that it could not in the data."""
-    records, shapes = [first if n < 0 else read(n) for n in numbers.tolist()], jax.tree.map(np.shape, first)
+    records = [first if n < 0 else read(n) for n in numbers.tolist()]
+    shapes = jax.tree.map(np.shape, first)
     for number, record in zip(numbers, records, strict=True):
         if (own := jax.tree.map(np.shape, record)) != shapes:
             raise ZooError(

@@ -12,8 +12,11 @@ from collections.abc import Sequence
 import grain
 import numpy as np
 
-ROUNDS, ROUNDS_IF_SMALL, SMALL = 4, 16, 2**16  # in a small square, few rounds leave neighbours together
-GOLDEN, MIXER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9)
+ROUNDS = 4
+ROUNDS_IF_SMALL = 16  # in a small square, few rounds leave neighbours together
+SMALL = 2**16
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+MIXER = np.uint64(0xBF58476D1CE4E5B9)
 LONGEST = 2**50  # places in one source
 
 
@@ -21,7 +24,9 @@ class Shuffled:
     """Records are numbered through sources of these `counts`. Each is shuffled anew in each of its own epochs."""
 
     def __init__(self, counts: Sequence[int], shares: Sequence[float], seed: int) -> None:
-        self._counts, self._starts, self._seed = counts, [0, *itertools.accumulate(counts)], seed
+        self._counts = counts
+        self._starts = [0, *itertools.accumulate(counts)]
+        self._seed = seed
         streams = [grain.MapDataset.range(n * LONGEST, (n + 1) * LONGEST) for n in range(len(counts))]
         self._mix = grain.MapDataset.mix(streams, shares) if len(counts) > 1 else None
 
@@ -37,14 +42,10 @@ class Shuffled:
 
 def shuffle(places: np.ndarray, count: int, seed: int) -> np.ndarray:
     """A Feistel network permutes the smallest square that holds `count`; what lands outside goes through again."""
-    side, (epochs, numbers) = (
-        np.uint64(math.isqrt(count - 1) + 1),
-        np.divmod(places.astype(np.uint64), np.uint64(count)),
-    )
-    keys, waiting = (
-        _hash(_round_keys(seed, ROUNDS_IF_SMALL if count < SMALL else ROUNDS) + epochs),
-        np.arange(len(places)),
-    )
+    side = np.uint64(math.isqrt(count - 1) + 1)
+    (epochs, numbers) = np.divmod(places.astype(np.uint64), np.uint64(count))
+    keys = _hash(_round_keys(seed, ROUNDS_IF_SMALL if count < SMALL else ROUNDS) + epochs)
+    waiting = np.arange(len(places))
     while len(waiting):
         left, right = np.divmod(numbers[waiting], side)
         for key in keys[:, waiting]:

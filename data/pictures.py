@@ -20,7 +20,9 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", "
 # Pillow hands some other formats to outside programs, which a user's file must never reach.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 MOST_PIXELS = 150_000_000
-LEAST_AREA, WIDEST = 0.7, 4 / 3  # of a random crop
+# Of a random crop.
+LEAST_AREA = 0.7
+WIDEST = 4 / 3
 
 
 def decode(source: PathLike | np.ndarray) -> Image.Image:
@@ -59,9 +61,11 @@ def square(
     if rng is not None and crop:
         side = width * math.sqrt(rng.uniform(LEAST_AREA, 1))
         stretch = WIDEST ** rng.uniform(-0.5, 0.5)
-        width, height = min(side * stretch, image.width), min(side / stretch, image.height)
+        width = min(side * stretch, image.width)
+        height = min(side / stretch, image.height)
         across, down = rng.random(2)
-    left, top = across * (image.width - width), down * (image.height - height)
+    left = across * (image.width - width)
+    top = down * (image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
     pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
     return pixels[:, ::-1] if rng is not None and flip and rng.random() < 0.5 else pixels

@@ -26,9 +26,11 @@ from zoo.errors import ZooError
 from zoo.files import PathLike, cache_dir, write_atomically
 
 FORMAT = 1
-TOKENS, TOKENIZER = "tokens.raw", "tokenizer.zoo"
+TOKENS = "tokens.raw"
+TOKENIZER = "tokenizer.zoo"
 REPORT = ("documents", "tokens", "digest", "empty", "broken", "first_broken", "field", "validation_tokens")
-SAMPLES, SAMPLE_TOKENS = 1024, 2**14  # the blocks that each start checks; up to 16 million tokens, that is all
+SAMPLES = 1024  # the blocks that each start checks; up to 16 million tokens, that is all
+SAMPLE_TOKENS = 2**14
 REMEMBER_FROM = 2**26  # bytes; a larger file is hashed again only when its size or times change
 
 
@@ -89,12 +91,14 @@ def prepare(
     skip_broken: bool = False,
 ) -> dict[str, Any]:
     """Tokenize `source` into the new folder `out`, and return its `documents`, `tokens`, `digest` and other counts."""
-    files, reading = find_files(source), Reading(field, encoding, skip_broken)
+    files = find_files(source)
+    reading = Reading(field, encoding, skip_broken)
     if files.kind != "documents":
         raise ZooError(f"{files.name} holds tokens already. Give it to --data as it is.")
     if "://" in os.fspath(out):
         raise ZooError(f"Prepare into a local folder, not {out}.")
-    folder, tokenizer = Path(out).expanduser().resolve(), Tokenizer.load(tokenizer)
+    folder = Path(out).expanduser().resolve()
+    tokenizer = Tokenizer.load(tokenizer)
     manifest = _once(folder, _key(files, tokenizer, reading), files, tokenizer, reading).manifest
     return {**{name: manifest[name] for name in REPORT}, "passed_over": list(files.passed_over), "out": os.fspath(out)}
 
@@ -141,8 +145,11 @@ def _once(
 
 def _build(folder: Path, key: str, files: Files, tokenizer: Tokenizer, reading: Reading) -> None:
     folder.mkdir()
-    reader, digest, counts = Reader(reading), hashlib.sha256(), []
-    dtype, split = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<"), len(files.paths) - files.held_out
+    reader = Reader(reading)
+    digest = hashlib.sha256()
+    counts = []
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+    split = len(files.paths) - files.held_out
     with (folder / TOKENS).open("wb") as out, _progress(files) as show:
         for paths in (files.paths[:split], files.paths[split:]):
             counts.append(0)
@@ -192,7 +199,8 @@ def _content_hash(path: Path) -> str:
     facts = repr((path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode(errors="replace")
     note = cache_dir() / "hashes" / hashlib.sha256(facts).hexdigest()
     with contextlib.suppress(OSError):
-        if stat.st_size >= REMEMBER_FROM and len(known := note.read_text()) == 64:
+        known = note.read_text() if stat.st_size >= REMEMBER_FROM else ""
+        if len(known) == 64:
             return known
     with path.open("rb") as raw:
         digest = hashlib.file_digest(raw, "sha256").hexdigest()

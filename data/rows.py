@@ -22,7 +22,8 @@ class Rows:
 
 def collate(sources: Sequence[Rows], numbers: np.ndarray, places: list[int]) -> Batch:
     """`numbers` run through the sources in turn."""
-    weighted, start = any(rows.weighted for rows in sources), 0
+    weighted = any(rows.weighted for rows in sources)
+    start = 0
     if len(sources) == 1:
         return sources[0].collate(numbers, weighted)
     batch: dict[str, np.ndarray] = {}

@@ -52,7 +52,8 @@ class Mix:
         return " + ".join(source.name for source in self.sources)
 
     def describe(self, seq_len: int) -> list[str]:
-        shares = [f"{weight / sum(self.weights):.1%} from " * (len(self.weights) > 1) for weight in self.weights]
+        mixed = len(self.weights) > 1
+        shares = [f"{weight / sum(self.weights):.1%} from " if mixed else "" for weight in self.weights]
         tokenizer = f" ({self.tokenizer.name})" if self.tokenizer else ""
         return [
             share + source.describe(seq_len) + tokenizer for share, source in zip(shares, self.sources, strict=True)
@@ -111,9 +112,8 @@ def chosen_tokenizer(asked: PathLike | Tokenizer | None, trained_with: Tokenizer
 
 def _open(files: Files, prepared: Prepared | None, tokenizer: Tokenizer | None, reading: Reading) -> Corpus | Examples:
     others = files.passed_over
-    notes = [f"passed over: {', '.join(others[:3])}" + f" and {len(others) - 3} more" * (len(others) > 3)] * bool(
-        others
-    )
+    more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+    notes = [f"passed over: {', '.join(others[:3])}{more}"] if others else []
     if files.kind == "tokens" or tokenizer is None:
         parts = list(map(open_tokens, files.paths))
         if not any(map(len, parts)):

@@ -46,7 +46,8 @@ class Tokenizer:
             return cls()
         file = _locate(name)
         try:
-            definition, config = read_text(file, "tokenizer"), _read_settings(file.parent)
+            definition = read_text(file, "tokenizer")
+            config = _read_settings(file.parent)
         except (ValueError, TypeError) as error:
             raise ZooError(f"Cannot read the tokenizer {name}: {error}") from None
         engine = _compile(name, definition)
@@ -70,7 +71,8 @@ class Tokenizer:
         """What it would put before a text, such as Llama's beginning-of-text."""
         if self.definition is None:
             return ()
-        framed, bare = self._engine.encode_batch(["a"])[0].ids, self.encode("a").tolist()
+        framed = self._engine.encode_batch(["a"])[0].ids
+        bare = self.encode("a").tolist()
         return tuple(framed[: framed.index(bare[0])]) if bare and bare[0] in framed else ()
 
     @functools.cached_property

@@ -11,7 +11,11 @@ import numpy as np
 
 from zoo.data.tokenizer import Tokenizer
 
-PIECE, CONTEXT, LONGEST_PIECE, TRIES = 2**16, 256, 2**20, 8  # characters, and cuts of each kind
+# In characters.
+PIECE = 2**16
+CONTEXT = 256
+LONGEST_PIECE = 2**20
+TRIES = 8  # cuts of each kind
 BATCH = min(2**18 * (os.cpu_count() or 1), 2**23)  # characters
 PLACES = tuple(map(re.compile, (r"(?<=\S)\s", r"(?<=\w)\W", r"(?s).")))  # to cut before, best first
 
@@ -42,7 +46,8 @@ def _batches(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterat
             batch.append(piece)
             if (size := size + len(piece or "") + 16) > BATCH:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
     if batch:
         yield batch
 
@@ -52,13 +57,15 @@ def pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
     if tokenizer.definition is None:
         yield from blocks
         return
-    text, target = "", PIECE
+    text = ""
+    target = PIECE
     for block in blocks:
         text += block
         while len(text) > target + PIECE:
             if cut := _safe_cut(text, target, tokenizer) or (target >= LONGEST_PIECE and (target, target)):
                 yield text[: cut[0]]
-                text, target = text[cut[1] :], PIECE
+                text = text[cut[1] :]
+                target = PIECE
             else:
                 target += PIECE
     if text:
@@ -70,7 +77,8 @@ def _safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | 
     for place in PLACES:
         for match in itertools.islice(place.finditer(text, start, start + PIECE - CONTEXT), TRIES):
             at = match.start()
-            left, right = text[max(0, at - CONTEXT) : at], text[at : at + CONTEXT]
+            left = text[max(0, at - CONTEXT) : at]
+            right = text[at : at + CONTEXT]
             whole, before, *afters = tokenizer.encode_batch([left + right, left, right, right[1:]])
             # SentencePiece puts a space before each piece, which then stands for the one between them.
             for skip, after in enumerate(afters[: 2 if right[0] == " " else 1]):

@@ -37,7 +37,8 @@ def _put(node: Any, keys: tuple[Any, ...], array: Any) -> Any:
     """`node` with the array at `keys` replaced. Tuples on the way are rebuilt."""
     if not keys:
         return array
-    key, child = keys[0], _put(_child(node, keys[0]), keys[1:], array)
+    key = keys[0]
+    child = _put(_child(node, keys[0]), keys[1:], array)
     if child is _child(node, key):
         return node
     if isinstance(node, tuple):

@@ -59,7 +59,8 @@ def count_granules(devices: Sequence[Any]) -> int:
 
 
 def build_mesh(ici: Mapping[str, int], dcn: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    inside, across = [ici[axis] for axis in AXES], [dcn[axis] for axis in AXES]
+    inside = [ici[axis] for axis in AXES]
+    across = [dcn[axis] for axis in AXES]
     if max(across) == 1:
         grid = mesh_utils.create_device_mesh(inside, devices, allow_split_physical_axes=True)
     else:

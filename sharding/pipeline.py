@@ -37,7 +37,9 @@ def run_pipeline(
     layout: Layout, stage: Stage, stacked: list[jax.Array], x: jax.Array, args: Any, key: Any, microbatches: int | None
 ) -> tuple[jax.Array, Any]:
     """What `stage` gives for all layers and rows at once."""
-    stages, chunks, rows = layout.size("pp"), layout.chunks, len(x)
+    stages = layout.size("pp")
+    chunks = layout.chunks
+    rows = len(x)
     per_replica, uneven = divmod(rows, layout.size(*live(layout, layout.batch_axes)))
     count = 1 if uneven else math.gcd(per_replica, microbatches or stages)
     ticks = np.arange(last_tick(layout, count - 1) + 1)

@@ -12,7 +12,8 @@ AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")  # slowest link first
 BATCH_AXES = ("dp", "fsdp", "ep")
 DCN_AXES = ("pp", "dp", "fsdp")
 COMPUTE_AXES = ("tp", "ep")
-SCHEDULES, PARAM_TYPES = ("gpipe", "interleaved", "1f1b"), ("float32", "bfloat16")
+SCHEDULES = ("gpipe", "interleaved", "1f1b")
+PARAM_TYPES = ("float32", "bfloat16")
 HEADROOM = 1.5  # the rows that a round of ep's dispatch has room for, over an even share
 OPTIONS = ("zero", "schedule", "chunks", "offload", "reshard", "param_dtype")  # what a string may set beside sizes
 
@@ -171,12 +172,14 @@ def parse(text: str) -> tuple[str | None, dict[str, int], dict[str, Any]]:
         raise unknown("preset", name, list_presets(), "Sizes work too, like 'fsdp=4,tp=2'.")
     given: dict[str, Any] = {}
     for part in parts:
-        if not (match := re.fullmatch(r"(\w+)\s*=\s*(?:(-?\d{1,9})|(\w+))", part)) or (match[1] in AXES and match[3]):
+        match = re.fullmatch(r"(\w+)\s*=\s*(?:(-?\d{1,9})|(\w+))", part)
+        if not match or (match[1] in AXES and match[3]):
             raise ZooError(f"Cannot read {part!r} in the preset {text!r}. Write sizes like 'fsdp=4,tp=2'.")
         if match[1] in given:
             raise ZooError(f"The preset {text!r} gives {match[1]} twice.")
-        if match[1] not in (known := OPTIONS if name else (*AXES, *OPTIONS)):
-            raise unknown("preset key", match[1], known, "A name sets the sizes itself." * bool(name))
+        known = OPTIONS if name else (*AXES, *OPTIONS)
+        if match[1] not in known:
+            raise unknown("preset key", match[1], known, "A name sets the sizes itself." if name else "")
         given[match[1]] = match[3] or int(match[2])
     return name, {key: given.pop(key) for key in list(given) if key in AXES}, given
 
@@ -187,7 +190,8 @@ def from_sizes(
     """The granules go to pp, dp and fsdp, in that order."""
     check_sizes(sizes)
     ici = fill(sizes or {"dp": -1}, granules * per_granule, "devices")
-    dcn, left = {}, granules
+    dcn = {}
+    left = granules
     for axis in DCN_AXES:
         dcn[axis] = math.gcd(ici[axis], left)
         ici[axis] //= dcn[axis]

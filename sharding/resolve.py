@@ -124,7 +124,8 @@ def _explicit(preset: Any, tensors: Mapping[str, Tensor], rules: Rules, granules
         return presets.from_sizes(preset, sizes, options, granules, per_granule)
     named = PRESETS[name]
     if named.split == "pp":
-        chunks, devices = Preset(**options).pieces, granules * per_granule
+        chunks = Preset(**options).pieces
+        devices = granules * per_granule
         stages = max(stage_counts(chunks, tensors, devices))
         if stages == 1:  # if it is only the chunks that do not fit, say so
             _check_stages(max(stage_counts(1, tensors, devices)), chunks, tensors, devices)

@@ -21,7 +21,8 @@ Arrays = Mapping[str, Any]
 def task(layout: Layout, tick: Any, stage: Any) -> tuple[Any, Any]:
     """The microbatch and the chunk. Microbatches go round in groups of one for each stage."""
     stages = layout.size("pp")
-    group, rest = (tick - stage) // (stages * layout.chunks), (tick - stage) % (stages * layout.chunks)
+    group = (tick - stage) // (stages * layout.chunks)
+    rest = (tick - stage) % (stages * layout.chunks)
     return group * stages + rest % stages, rest // stages
 
 
@@ -72,7 +73,8 @@ def _permuted(layout: Layout, arrays: Arrays, inverse: bool) -> dict[str, Any]:
         for path, x in arrays.items()
         if any(f"/{path}".endswith(end) and x.shape[:1] == layers for end, layers in stacks.items())
     }
-    paths, shardings = tuple(chosen), tuple(x.sharding for x in chosen.values())
+    paths = tuple(chosen)
+    shardings = tuple(x.sharding for x in chosen.values())
     return {**arrays, **dict(zip(paths, _mover(layout, shardings, inverse)(*chosen.values()), strict=True))}
 
 
@@ -93,7 +95,8 @@ def _mover(layout: Layout, shardings: tuple[Any, ...], inverse: bool) -> Callabl
 
 def _swap_pieces(chunks: int, inverse: bool, shard: jax.Array) -> jax.Array:
     """Piece by piece, since the compiler would gather the whole stack to index it."""
-    stages, pieces = lax.axis_size("pp"), jnp.split(shard, chunks)
+    stages = lax.axis_size("pp")
+    pieces = jnp.split(shard, chunks)
     moves = [(divmod(k, chunks), (k % stages, k // stages))[:: -1 if inverse else 1] for k in range(stages * chunks)]
     moved = list(pieces)
     for source, target in sorted({(old[1], new[1]) for old, new in moves}):

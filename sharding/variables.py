@@ -73,7 +73,8 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
 
 def settle(variable: Any, layout: Layout, placement: Placement | None) -> None:
     """Give an abstract variable its sharding, and a parameter its layouts."""
-    value, sharding = variable.get_raw_value(), layout.sharding(placement.storage if placement else None)
+    value = variable.get_raw_value()
+    sharding = layout.sharding(placement.storage if placement else None)
     if isinstance(value, Pending):
         value.sharding = sharding
     else:
@@ -101,7 +102,8 @@ def initialize(model: nnx.Module, factory: Callable[[], nnx.Module], *filters: A
 def assign_initial(model: nnx.Module, init: Callable[[], dict[str, jax.Array]], like: Mapping[str, Any]) -> None:
     """Compute `init()`, whose layers are in order, straight into the shardings of `like`."""
     if like:
-        layout, shardings = layout_of(model), {path: x.sharding for path, x in like.items()}
+        layout = layout_of(model)
+        shardings = {path: x.sharding for path, x in like.items()}
         # LLVM's higher levels take four times as long over the random numbers, and make them no faster.
         options = {"xla_backend_optimization_level": 1} if layout.platform == "cpu" else None
         assign(model, to_live(layout, jax.jit(init, out_shardings=shardings, compiler_options=options)()))
@@ -124,7 +126,8 @@ def placement_of(param: nnx.Variable) -> Placement:
 
 def _current_placement(param: nnx.Variable) -> Placement:
     """A user may have sliced layers off a stack since it was placed."""
-    placement, shape = placement_of(param), tuple(param.shape)
+    placement = placement_of(param)
+    shape = tuple(param.shape)
     if placement.axes[:1] != ("layers",) or shape == placement.shape or shape[1:] != placement.shape[1:]:
         return placement
     if shared_layout([param]).chunks > 1:
@@ -163,7 +166,8 @@ def _build(factory: Callable[[], M]) -> M:
 
 
 def declared(path: str, param: nnx.Variable) -> Tensor:
-    shape, traits = tuple(param.shape), traits_of(param)
+    shape = tuple(param.shape)
+    traits = traits_of(param)
     axes = tuple(param.get_metadata("out_sharding", None) or (None,) * len(shape))
     unpadded = tuple(traits.vocab_size or n if axis == "vocab" else n for n, axis in zip(shape, axes, strict=False))
     pipelined = traits.pipelined and "layers" in axes

@@ -77,13 +77,15 @@ def gather(param: nnx.Variable, wire: Any = None, whole: Sequence[int] = (), exp
     placement = placement_of(param)
     raw = param.get_raw_value()
     held = raw if isinstance(raw, Held) else Held(param[...], param[...], False)
-    dtype, wide = held.exact.dtype, jnp.promote_types(held.exact.dtype, jnp.float32)
+    dtype = held.exact.dtype
+    wide = jnp.promote_types(held.exact.dtype, jnp.float32)
 
     def cuts_of(spec: Any) -> Cuts:
         # From the right, because a stack's leading axis is gone while one layer runs.
         return tuple(live(layout, axes) for axes in to_cuts(spec)[len(spec) - len(held.shape) :])
 
-    storage, update = cuts_of(placement.compute if held.gathered else placement.storage), cuts_of(placement.update)
+    storage = cuts_of(placement.compute if held.gathered else placement.storage)
+    update = cuts_of(placement.update)
     compute = tuple(
         () if dim in whole or ("ep" in axes and not (experts and dim == 0)) else axes
         for dim, axes in enumerate(cuts_of(placement.compute))

@@ -10,8 +10,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".test_cache"))
 # Tiny models spend their time compiling. Later releases have dropped the last flag, which halves that time.
 FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-OLD = importlib.metadata.version("jaxlib").startswith("0.10.")
-os.environ.setdefault("XLA_FLAGS", FLAGS + " --xla_cpu_use_fusion_emitters=false" * OLD)
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 pytest.register_assert_rewrite("helpers")

@@ -7,7 +7,8 @@ from typing import Any
 
 from zoo.errors import ZooError
 
-MOST_CHARACTERS, MOST_NESTING = 2**26, 200  # of one record
+MOST_CHARACTERS = 2**26  # of one record
+MOST_NESTING = 200
 
 Records = Iterator[tuple[int, Any]]  # each with the number of its line, or of its row in a binary file
 

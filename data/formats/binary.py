@@ -10,7 +10,8 @@ from zoo.data.formats import base, json_records
 from zoo.data.formats.base import Broken, Records
 from zoo.errors import ZooError
 
-AT_ONCE, BYTES_AT_ONCE = 64, 2**24
+AT_ONCE = 64
+BYTES_AT_ONCE = 2**24
 
 
 def read_parquet(path: Path, raw: IO[bytes], columns: Callable[[Sequence[str]], list[str] | None]) -> Records:
@@ -22,7 +23,8 @@ def read_parquet(path: Path, raw: IO[bytes], columns: Callable[[Sequence[str]], 
         raise ZooError("Parquet needs pyarrow. Install the `parquet` extra, or run: pip install pyarrow") from None
     try:
         file = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-        wanted, numbers = columns(file.schema_arrow.names), itertools.count(1)
+        wanted = columns(file.schema_arrow.names)
+        numbers = itertools.count(1)
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             chunks = [group.column(i) for i in range(group.num_columns)]
@@ -79,12 +81,15 @@ def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
     """Of a protocol buffer whose fields all have a length."""
     at = 0
     while at < len(data):
-        (number, kind), size = divmod(data[at], 8), 0
+        (number, kind) = divmod(data[at], 8)
+        size = 0
         for shift in range(0, 35, 7):
-            size |= (data[at := at + 1] & 0x7F) << shift
+            at += 1
+            size |= (data[at] & 0x7F) << shift
             if data[at] < 0x80:
                 break
-        if kind != 2 or (at := at + 1 + size) > len(data):
+        at += 1 + size
+        if kind != 2 or at > len(data):
             raise ValueError("not a field with a length")
         yield number, data[at - size : at]
 

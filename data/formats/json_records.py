@@ -53,7 +53,11 @@ class _Values:
     """Holds little more than one record at a time. After a syntax error there is no telling where the next starts."""
 
     def __init__(self, path: Path, text: IO[str], start: str) -> None:
-        self._path, self._text, self._buffer, self._at, self._line = path, text, start, 0, 1
+        self._path = path
+        self._text = text
+        self._buffer = start
+        self._at = 0
+        self._line = 1
 
     def records(self) -> Records:
         while first := self._peek():
@@ -84,9 +88,8 @@ class _Values:
                 at_end = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
                 if not (at_end and self._more()):
                     self._move(error.pos)
-                    raise self._error(
-                        f"is not valid JSON: {error.msg}" + "; the file may be truncated" * at_end
-                    ) from None
+                    hint = "; the file may be truncated" if at_end else ""
+                    raise self._error(f"is not valid JSON: {error.msg}{hint}") from None
             except ValueError as error:
                 raise self._error(f"is not valid JSON: {error}") from None
 
@@ -100,7 +103,8 @@ class _Values:
         if (held := len(self._buffer) - self._at) > base.MOST_CHARACTERS + 16:
             raise base.too_large(f"{self._path}, line {self._line}")
         if more := self._text.read(max(streams.BLOCK, min(held, base.MOST_CHARACTERS - held))):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _move(self, to: int) -> None:

@@ -48,7 +48,8 @@ def check_genuine(path: Path, start: bytes) -> None:
 @contextlib.contextmanager
 def open_text(path: Path, raw: Any, encoding: str | None) -> Iterator[IO[str]]:
     """With Unix line ends and no byte-order mark. Bytes that are not UTF-8 come as surrogates, for `bad_text`."""
-    start, stream = raw.peek(4), raw
+    start = raw.peek(4)
+    stream = raw
     if start.startswith(b"\x1f\x8b"):
         stream = gzip.GzipFile(fileobj=raw)
     elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
@@ -101,7 +102,8 @@ def lines(path: Path, text: IO[str], start: str = "") -> Iterator[str]:
     yield from (line + "\n" for line in whole)
     number = len(whole)
     while line := rest + text.readline(base.MOST_CHARACTERS + 1):
-        rest, number = "", number + 1
+        rest = ""
+        number = number + 1
         if len(line) > base.MOST_CHARACTERS:
             raise base.too_large(f"{path}, line {number}")
         yield line

@@ -14,8 +14,10 @@ from zoo.data.formats import base, streams
 from zoo.data.formats.base import Broken, Records
 from zoo.errors import ZooError
 
-DELIMITERS, NO_DELIMITER = ",;\t|", "\x1f"
-HEADER_WITHIN, SAMPLE = 20, 200  # rows
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"
+HEADER_WITHIN = 20  # rows
+SAMPLE = 200  # rows
 NAME = re.compile(r"([^\W\d][\w./#()-]{0,39}( [\w#()]+){0,2})?|Unnamed: \d+|#")
 
 
@@ -24,7 +26,9 @@ def read(path: Path, text: IO[str], field: str | None) -> Records:
     if not (start := text.read(streams.BLOCK)).strip():
         return
     dialect, above, header = _find_header(path, start, field)
-    names, size, first = [name.strip() for name in header], 0, above + 1
+    names = [name.strip() for name in header]
+    size = 0
+    first = above + 1
 
     def counted() -> Iterator[str]:
         nonlocal size
@@ -35,7 +39,8 @@ def read(path: Path, text: IO[str], field: str | None) -> Records:
 
     rows = csv.reader(counted(), strict=True, **dialect)
     while True:
-        size, first = 0, above + rows.line_num + 1
+        size = 0
+        first = above + rows.line_num + 1
         try:
             row = next(rows)
         except StopIteration:
@@ -66,9 +71,11 @@ def _repeats(row: list[str], header: list[str]) -> bool:
 def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, Any], int, list[str]]:
     """The dialect, the number of lines above the header, and the header."""
     wanted = {field.strip().casefold()} if field else {"text", "prompt", "completion"}
-    found, cut = [], len(start) == streams.BLOCK
+    found = []
+    cut = len(start) == streams.BLOCK
     for delimiter in (NO_DELIMITER, *DELIMITERS):
-        rows, full = _sample(start, delimiter=delimiter), 0
+        rows = _sample(start, delimiter=delimiter)
+        full = 0
         usual = collections.Counter(len(row) for _, row in rows).most_common(1)[0][0] if rows else 0
         for index, (above, row) in enumerate(rows[:HEADER_WITHIN]):
             named = any(cell.strip().casefold() in wanted for cell in row)
@@ -84,7 +91,9 @@ def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, A
                 rank = named and fits, fits, named, len(row), -above, delimiter == NO_DELIMITER
                 found.append((rank, delimiter, above, row))
             # One full row may be a title. Below two, `text` is more likely a value than a name.
-            if named or (full := full + (len(row) == usual > 1 and all(cell.strip() for cell in row[1:]))) > 1:
+            if len(row) == usual > 1 and all(cell.strip() for cell in row[1:]):
+                full += 1
+            if named or full > 1:
                 break
     if not found:
         raise ZooError(f"{path} has no header row that names its columns. Add one with `text`, or name the --field.")
@@ -101,7 +110,9 @@ def _find_header(path: Path, start: str, field: str | None) -> tuple[dict[str, A
 
 def _sample(start: str, **dialect: Any) -> list[tuple[int, list[str]]]:
     """The first rows that are not blank, each with the number of lines above it."""
-    reader, rows, above = csv.reader(io.StringIO(start), **dialect), [], 0
+    reader = csv.reader(io.StringIO(start), **dialect)
+    rows = []
+    above = 0
     with contextlib.suppress(csv.Error):
         for row in itertools.islice(reader, SAMPLE):
             if "".join(row).strip():

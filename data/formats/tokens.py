@@ -13,7 +13,8 @@ import numpy as np
 from zoo.data.formats.streams import check_genuine
 from zoo.errors import ZooError
 
-LLMC, LLMC_HEADER = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024
+LLMC = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+LLMC_HEADER = 1024
 MEGATRON = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document entries
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
@@ -28,7 +29,9 @@ class TokenFile:
     @classmethod
     def sized(cls, path: Path, dtype: object, offset: int, count: int) -> "TokenFile":
         found = cls(path, np.dtype(dtype), offset, count)  # type: ignore[call-overload]
-        if (size := path.stat().st_size) != (expected := offset + count * found.dtype.itemsize) or count < 0:
+        size = path.stat().st_size
+        expected = offset + count * found.dtype.itemsize
+        if size != expected or count < 0:
             what = "is truncated" if size < expected else "does not match its header"
             raise ZooError(f"{path} {what}: {count:,} tokens take {expected:,} bytes, and it has {size:,}.")
         return found

@@ -55,7 +55,8 @@ class Base:
         self._checksums: dict[str, dict[str, int]] = {}  # by address and path
 
     def holds(self, model: nnx.Module, found: Mapping[str, int], checkpoint: epath.Path) -> dict[str, Any] | None:
-        address, frozen = provenance_of(model).address, _frozen(model)
+        address = provenance_of(model).address
+        frozen = _frozen(model)
         if not address or not frozen:
             return None
         if address not in self._checksums:

@@ -30,7 +30,8 @@ def _summaries(arrays: dict[str, jax.Array]) -> dict[str, tuple[jax.Array, jax.A
 def _summary(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A sum modulo 2**32 has no order. Each term is one-to-one in its word, so any change to one word shows."""
     words = _words(x)
-    index, stride = jnp.zeros(words.shape, jnp.uint32), 1
+    index = jnp.zeros(words.shape, jnp.uint32)
+    stride = 1
     for dim in reversed(range(words.ndim)):
         index += lax.broadcasted_iota(jnp.uint32, words.shape, dim) * np.uint32(stride % 2**32)
         stride *= words.shape[dim]

@@ -86,7 +86,8 @@ def delete_leftovers(run: PathLike) -> None:
 def pin(address: str) -> None:
     """If `address` is a step of a run, keep that run from pruning it."""
     with contextlib.suppress(OSError):  # a run that cannot be written to is not being pruned
-        if (path := absolute(address)).parent.name == STEPS and not (path / PINNED).exists():
+        path = absolute(address)
+        if path.parent.name == STEPS and not (path / PINNED).exists():
             (path / PINNED).write_text("A LoRA run needs these weights, so --keep does not delete them.\n")
 
 

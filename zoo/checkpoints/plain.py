@@ -21,7 +21,8 @@ from zoo.files import PathLike
 from zoo.models.provenance import Provenance
 from zoo.sharding.variables import values
 
-TREE, CHECKPOINT = "_METADATA", "_CHECKPOINT_METADATA"  # the files that mark a tree of arrays, and a whole checkpoint
+TREE = "_METADATA"  # the file that marks a tree of arrays
+CHECKPOINT = "_CHECKPOINT_METADATA"  # and a whole checkpoint
 LONE_ITEM = "default"  # what a CheckpointManager calls the item of a checkpoint that has only one
 STEP = re.compile(r"(.*_)?(\d+)")
 OPTIMIZER = re.compile(r"(^|/)(opt|opt_state|optim\w*|mu|nu|trace)/")  # holds trees shaped like the weights
@@ -46,7 +47,8 @@ class PlainCheckpoint:
     @classmethod
     def find(cls, source: PathLike) -> "PlainCheckpoint | None":
         """The checkpoint at `source`, or the latest in a `CheckpointManager`'s folder."""
-        path, part = absolute(source), ""
+        path = absolute(source)
+        part = ""
         while not path.is_dir() and path != path.parent:
             path, part = path.parent, f"{path.name}/{part}"
         path = _latest(path)
@@ -76,7 +78,9 @@ class PlainCheckpoint:
 
     def shapes(self, model: nnx.Module) -> dict[str, tuple[int, ...]]:
         """It does not tell a vocabulary's padding from its rows, so a table of the model's shape is taken to fit."""
-        arrays, unpadded, random = values(model, WEIGHTS), weight_shapes(model), values(model, RANDOM)
+        arrays = values(model, WEIGHTS)
+        unpadded = weight_shapes(model)
+        random = values(model, RANDOM)
         tops = {path.partition("/")[0] for path in arrays}
         return {
             path: unpadded[path] if path in arrays and leaf.shape == arrays[path].shape else leaf.shape
@@ -108,7 +112,8 @@ class PlainCheckpoint:
 
     def _match(self, model: nnx.Module) -> dict[str, Leaf]:
         """By the model's paths: all that lies where its weights do."""
-        wanted, prefix = values(model, WEIGHTS), self._prefix(model)
+        wanted = values(model, WEIGHTS)
+        prefix = self._prefix(model)
         found = self._under(prefix)
         for sibling in self._siblings(prefix, wanted.keys() - found.keys()):
             found = {**self._under(sibling), **found}
@@ -167,7 +172,8 @@ def _latest(folder: epath.Path) -> epath.Path:
     steps = [match for match in steps if is_finished(entries[match[0]])]
     if not steps:
         return _latest(entries[STEPS]) if STEPS in entries else folder
-    if len(series := {match[1] or "" for match in steps}) > 1 and (entries[steps[0][0]] / CHECKPOINT).exists():
+    series = {match[1] or "" for match in steps}
+    if len(series) > 1 and (entries[steps[0][0]] / CHECKPOINT).exists():
         raise ZooError(f"{folder} has steps with several prefixes, {sorted(series)}. Give one step's folder.")
     return entries[max(steps, key=lambda match: int(match[2]))[0]]
 

@@ -31,7 +31,9 @@ def _is_random(path: Any, variable: Any) -> bool:
     return isinstance(variable, nnx.RngState) or (hasattr(variable, "dtype") and is_key(variable))
 
 
-RANDOM, WEIGHTS = _is_random, nnx.Not(_is_random)  # a model's variables, by the item that they are saved in
+# A model's variables, by the item that they are saved in.
+RANDOM = _is_random
+WEIGHTS = nnx.Not(_is_random)
 
 
 def weight_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
@@ -157,7 +159,8 @@ class Checkpoint:
     def _read_own(self, group: str, like: Arrays) -> dict[str, jax.Array]:
         if not like:
             return {}
-        expected, stored = self.meta["checksums"][group], self._as_stored(group, like)
+        expected = self.meta["checksums"][group]
+        stored = self._as_stored(group, like)
         arrays = read_tree(self.path / group, stored)
         found, _ = checksums(arrays)
         with together(spans_hosts(arrays)):

@@ -38,7 +38,8 @@ class Writer:
 
     def __init__(self, open_base: Opener) -> None:
         self._saving: concurrent.futures.Future[None] | None = None
-        self._shared, self._base = False, Base(open_base)
+        self._shared = False
+        self._base = Base(open_base)
 
     def start(
         self,

@@ -107,7 +107,8 @@ def _generate(command: Generate) -> int:
 
     prompts = list(command.prompt) or [""]
     names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "chat", "tokenizer")
-    options, streams = {name: getattr(command, name) for name in names}, len(prompts) == 1 and not command.json
+    options = {name: getattr(command, name) for name in names}
+    streams = len(prompts) == 1 and not command.json
     unprinted = [""] if command.chat else prompts[:1]
 
     shown = printable if sys.stdout.isatty() else str  # a file gets exactly what the model wrote

@@ -66,7 +66,8 @@ def _lost(error: BaseException) -> str:
 @contextlib.contextmanager
 def _without_echoes() -> Iterator[None]:
     """Orbax logs the traceback of each error that it goes on to raise, and one more for each write then left over."""
-    absl, report = logging.getLogger("absl"), sys.unraisablehook
+    absl = logging.getLogger("absl")
+    report = sys.unraisablehook
     level = absl.level
     absl.setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)

@@ -67,8 +67,11 @@ def plan_table(source: str, rows: Rows) -> None:
         "estimated_step_s": "{:.3g}".format,
         "bound": str,
     }
-    first, shown = rows[0], highlights(rows)
-    batch = f"batch {first['batch_size']}" + f" x {first['seq_len']}" * bool(first["seq_len"])
+    first = rows[0]
+    shown = highlights(rows)
+    batch = f"batch {first['batch_size']}"
+    if first["seq_len"]:
+        batch += f" x {first['seq_len']}"
     print(f"{source} on {first['hardware']}, {decimal(first['limit_bytes'])} a device, {first['dtype']}, {batch}\n")
     if "parameters" in first:
         columns = ("shape", "axes", "storage", "compute", "update")
@@ -76,7 +79,7 @@ def plan_table(source: str, rows: Rows) -> None:
         print()
     header = ("preset", *(name.removesuffix("_bytes").replace("estimated_", "~") for name in formats))
     table(header, ([row["preset"], *(show(row[name]) for name, show in formats.items())] for row in shown))
-    more = f" --json has all {len(rows)} layouts." * (len(shown) < len(rows))
+    more = f" --json has all {len(rows)} layouts." if len(shown) < len(rows) else ""
     print(f"\nBytes are per device and step. Activations, peak, traffic and ~step_s are estimates.{more}")
     if first.get("compiled_peak_bytes"):
         _compiled_table(first)

@@ -20,7 +20,8 @@ from zoo.sources.source import Source
 def choose(planner: Planner) -> tuple[Row, str]:
     """The best row, and why. It follows from shapes and the table of chips, so every host takes the same."""
     rows = planner.ranked()
-    row, fitting = rows[0], sum(row["fits"] for row in rows)
+    fitting = sum(row["fits"] for row in rows)
+    row = rows[0]
     what = row["preset"]
     if row["remat"]:
         what += f", remat {row['remat']}"
@@ -53,7 +54,8 @@ def _settle(
     if isinstance(preset, Mapping):
         step |= {name: step.get(name) or preset.get("options", {}).get(name) for name in ("dtype", "param_dtype")}
     elif preset == AUTO:
-        hardware, assumed = Hardware.here(check_devices(devices)), Step.of(source, **step)
+        hardware = Hardware.here(check_devices(devices))
+        assumed = Step.of(source, **step)
         length = assumed.inputs and assumed.inputs.seq_len
         assuming = f"assuming AdamW and one {f'sequence of {length:,} tokens' if length else 'example'} a device"
         try:

@@ -53,7 +53,8 @@ def bench(
     `options` are the flags of `zoo bench`, with underscores. `on_row` is called as each row is finished.
     """
     asked = BenchOptions.of(options)
-    found, presets = find(source, set, asked), chosen(asked.presets)
+    found = find(source, set, asked)
+    presets = chosen(asked.presets)
     if asked.plot:
         check_plot(asked.plot)
     inputs = found.inputs(asked.seq_len)
@@ -75,7 +76,8 @@ def bench(
         "peak_flops": peak,
         "peak_source": peak_source,
     }
-    rows, batch = [], inputs.random_batch(batch_size)
+    rows = []
+    batch = inputs.random_batch(batch_size)
     for preset in presets:
         row: Row = {"preset": label(preset), **dict.fromkeys((*FIGURES, "reason")), **shared}
         try:
@@ -110,7 +112,8 @@ def _time(source: Source, preset: Any, options: BenchOptions, whole: Batch, toke
     jax.clear_caches()  # on few devices, several presets are one program
     start = time.perf_counter()
     compiled = trainer.lower(batch).compile()
-    compile_s, memory = time.perf_counter() - start, compiled.memory_analysis()
+    compile_s = time.perf_counter() - start
+    memory = compiled.memory_analysis()
 
     def seconds(steps: int) -> float:
         start = time.perf_counter()

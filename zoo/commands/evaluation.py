@@ -57,7 +57,8 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
     with compilation_cache(), contextlib.closing(batches):
         trainer = Trainer(found.fill(model), optax.identity(), microbatches=asked.microbatches, loss=found.loss)
         means = trainer.evaluate(batches)
-    count, result = round(means.pop("weight")), {"data": "; ".join(feed.notes), "split": split}
+    count = round(means.pop("weight"))
+    result = {"data": "; ".join(feed.notes), "split": split}
     if feed.inputs.image_size:
         return {**result, "images": count, **means}
     return {**result, "tokens": count, **means, "perplexity": math.exp(min(means["loss"], 700))}
@@ -77,7 +78,8 @@ def _run_of(source: Source, asked: EvalOptions) -> dict[str, Any] | None:
 
 def _fingerprints(run: Mapping[str, Any], split: str | None) -> dict[str, str]:
     """What the run saw in each split of the data that is about to be read."""
-    train, val = run["identity"]["corpus"], run["identity"]["validation"]
+    train = run["identity"]["corpus"]
+    val = run["identity"]["validation"]
     if run["options"]["val_data"]:
         return {"all": train if split == "train" else val}
     both = {"train": train, "val": val}

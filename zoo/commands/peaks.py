@@ -21,7 +21,8 @@ def peak_flops(layout: Layout) -> tuple[float, str]:
 def measured_flops(layout: Layout) -> float:
     """The best rate of a large product on all devices at once, because simulated ones share their cores."""
     size = 1024 if layout.platform == "cpu" else 8192
-    shape, sharding = (layout.mesh.size, size, size), layout.sharding(P(layout.mesh.axis_names))
+    shape = (layout.mesh.size, size, size)
+    sharding = layout.sharding(P(layout.mesh.axis_names))
     x = jax.jit(lambda: jax.random.uniform(jax.random.key(0), shape, layout.dtype), out_shardings=sharding)()
     square: Any = jax.jit(lambda x: x @ x, out_shardings=sharding)
     seconds = []

@@ -37,14 +37,17 @@ def plan(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options:
     preset = presets.select(asked.preset, f"{hardware.chip.platform} {hardware.chip.target} {hardware.name}")
     found, asked = for_training(source, asked.following(preset), set or {})
     found, preset = follow(found, preset)
-    step, ranks = step_for(found, asked), preset is None or preset == presets.AUTO
+    step = step_for(found, asked)
+    ranks = preset is None or preset == presets.AUTO
     batch_size = asked.batch_size or found.recipe.batch_for(hardware.devices * (asked.microbatches or 1))
     planner = Planner(step, hardware, batch_size, asked.microbatches)
     if isinstance(preset, jax.sharding.Mesh):
         preset = presets.spell(preset.shape)
     rows = planner.ranked() if ranks else [planner.exactly(preset)]
-    first, shape = rows[0], {"batch_size": batch_size, "seq_len": step.inputs and step.inputs.seq_len}
-    layout, notes = planner.layout(first["preset"] if ranks else preset, hardware), planner.notes
+    first = rows[0]
+    shape = {"batch_size": batch_size, "seq_len": step.inputs and step.inputs.seq_len}
+    layout = planner.layout(first["preset"] if ranks else preset, hardware)
+    notes = planner.notes
     if isinstance(preset, presets.Preset):
         first["preset"] = presets.as_text(layout.arranged)
         notes = [
@@ -59,7 +62,8 @@ def plan(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options:
         )
         row["flags"] = shlex.join([*flags, *choice_flags(row, set)])
     if preset is not None:
-        rows, first["parameters"] = [first], _parameters(planner, layout)
+        rows = [first]
+        first["parameters"] = _parameters(planner, layout)
     if asked.compile:
         if step.inputs is None:
             raise ZooError(f"Cannot compile {found.name}. {notes[0]}")

@@ -28,14 +28,12 @@ def plot_throughput(rows: Rows, title: str, file: PathLike) -> None:
 
 
 def plot_memory(rows: Rows, title: str, file: PathLike) -> None:
-    labels = [
-        f"{row['preset']}\n" + f"remat {row['remat']}, " * bool(row["remat"]) + f"microbatches {row['microbatches']}"
-        for row in rows
-    ]
-    axes, starts = _axes(labels, title, "GB on each device (estimated)"), [0.0] * len(rows)
+    labels = [_label(row) for row in rows]
+    axes = _axes(labels, title, "GB on each device (estimated)")
+    starts = [0.0] * len(rows)
     for part in ("weight", "gradient", "optimizer", "activation"):
         sizes = [row[f"{part}_bytes"] / 1e9 for row in rows]
-        axes.barh(range(len(rows)), sizes, left=starts, label=part + "s" * (part != "optimizer"))
+        axes.barh(range(len(rows)), sizes, left=starts, label=part if part == "optimizer" else f"{part}s")
         starts = [start + size for start, size in zip(starts, sizes, strict=True)]
     limit = rows[0]["limit_bytes"] / 1e9
     axes.axvline(limit, color="black", linestyle="--", label="limit")
@@ -54,3 +52,8 @@ def _axes(labels: list[str], title: str, unit: str) -> Any:
     axes.set(xlabel=unit, ylim=(len(labels) - 0.4, -0.6))
     axes.figure.suptitle(title)
     return axes
+
+
+def _label(row: dict[str, Any]) -> str:
+    remat = f"remat {row['remat']}, " if row["remat"] else ""
+    return f"{row['preset']}\n{remat}microbatches {row['microbatches']}"

@@ -31,7 +31,8 @@ Row = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 # A tensor may be off by TOLERANCE x (its own norm + WHOLE_SHARE x the whole gradient's).
-TOLERANCE, WHOLE_SHARE = 1e-4, 1e-2
+TOLERANCE = 1e-4
+WHOLE_SHARE = 1e-2
 USUAL_LENGTH = 128
 
 # Changes no weight, and keeps the raw gradient as its state.
@@ -65,7 +66,8 @@ def verify(
     a random one with uneven weights. A preset that cannot run has a `reason`, and None for `ok`.
     """
     asked = VerifyOptions.of(options)
-    found, presets = find(source, set, asked), chosen(asked.presets)
+    found = find(source, set, asked)
+    presets = chosen(asked.presets)
     batch = _uneven_batch(found, asked) if batch is None else as_arrays(batch)
     count_rows(batch)
 
@@ -114,14 +116,16 @@ def _uneven_batch(source: Source, options: VerifyOptions) -> Batch:
     if not options.seq_len and (inputs.seq_len or 0) > USUAL_LENGTH:
         inputs = source.inputs(USUAL_LENGTH)
     batch = inputs.random_batch(options.batch_size or jax.device_count() * options.microbatches)
-    rng, shape = np.random.default_rng(1), batch["targets"].shape
+    rng = np.random.default_rng(1)
+    shape = batch["targets"].shape
     by_row = rng.uniform(0.2, 2, shape[:1] + (1,) * (len(shape) - 1))
     return {**batch, "weights": (by_row * rng.random(shape)).astype(np.float32)}
 
 
 def _perturbed(model: nnx.Module) -> Arrays:
     """The weights with noise added, because a head that starts at zero would hide every other gradient."""
-    rng, weights = np.random.default_rng(0), global_to_host(values(model, WEIGHTS))
+    rng = np.random.default_rng(0)
+    weights = global_to_host(values(model, WEIGHTS))
     for path in values(model, nnx.Param):
         weights[path] = weights[path] + (0.02 * rng.standard_normal(weights[path].shape)).astype(weights[path].dtype)
     return weights

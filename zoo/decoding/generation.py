@@ -46,14 +46,16 @@ def generate(
     `top_p` is given. A row ends before any id in `stop`, by default the model's end-of-text. With `chat`, a text is a
     user's message. `stream(row, piece)` is called as the results grow.
     """
-    sampler, seed = Sampler.of(temperature, top_k, top_p), check_seed(seed)
+    sampler = Sampler.of(temperature, top_k, top_p)
+    seed = check_seed(seed)
     check_int("max_new_tokens", max_new_tokens, least=0)
     if isinstance(model, str | os.PathLike):
         source = Source.find(model, {})
         model = source.fill(source.abstract("ddp"))
     layout = layout_of(model)
     inputs = Inputs.of(type(model).__name__, model)
-    context, vocab_size = inputs.seq_len, inputs.outputs
+    context = inputs.seq_len
+    vocab_size = inputs.outputs
     if context is None:
         raise ZooError(f"Generation needs a model of text, and this {type(model).__name__} takes images.")
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
@@ -104,7 +106,10 @@ def _decoding(model: nnx.Module, settings: Settings, seed: int, context: int, lo
 
 class _Output:
     def __init__(self, prompt: list[int], tokenizer: Tokenizer | None) -> None:
-        self.prompt, self.ended, self._tokenizer, self._sent = prompt, False, tokenizer, 0
+        self.prompt = prompt
+        self.ended = False
+        self._tokenizer = tokenizer
+        self._sent = 0
         self.new: list[int] = []
 
     def result(self) -> Any:
@@ -118,7 +123,8 @@ class _Output:
         ready = self.result()
         if self._tokenizer and not self.ended:
             ready = ready.rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of a character may be in the next token
-        piece, self._sent = ready[self._sent :], max(self._sent, len(ready))
+        piece = ready[self._sent :]
+        self._sent = max(self._sent, len(ready))
         return piece
 
 

@@ -84,17 +84,20 @@ class CachedDecoding:
         self, prompts: Sequence[Sequence[int]], budgets: Sequence[int], before: Sequence[int], stride: int | None
     ) -> Iterator[list[list[int]]]:
         """Each row's new tokens, `stride` at a time or all at once. A row ends with a stop token, or its budget."""
-        count, longest = len(prompts), max(map(len, prompts))
-        size, width = (
-            round_up(count, self._settings.layout.replicas),
-            round_up(longest, 16 if longest < BUCKET else BUCKET),
-        )
-        ids, numbers = np.zeros((size, width), np.int32), np.zeros((4, size), np.int32)
+        count = len(prompts)
+        longest = max(map(len, prompts))
+        size = round_up(count, self._settings.layout.replicas)
+        width = round_up(longest, 16 if longest < BUCKET else BUCKET)
+        ids = np.zeros((size, width), np.int32)
+        numbers = np.zeros((4, size), np.int32)
         for row, prompt in enumerate(prompts):
             ids[row, width - len(prompt) :] = prompt
             numbers[:, row] = width - len(prompt), budgets[row], before[row], row
-        rows, slots, seed = Rows(*numbers), round_up(width + max(budgets), BUCKET), np.uint32(self._seed)
-        state, read = _begin(self._settings, slots, self._model, ids, rows, seed), width
+        rows = Rows(*numbers)
+        slots = round_up(width + max(budgets), BUCKET)
+        seed = np.uint32(self._seed)
+        state = _begin(self._settings, slots, self._model, ids, rows, seed)
+        read = width
         while True:
             until = np.int32(read + stride - 1 if stride else slots)
             state = _go_on(self._settings, self._model, state, rows, seed, np.int32(width), until)

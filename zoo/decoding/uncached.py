@@ -14,7 +14,8 @@ from zoo.models.base import call_on_rows, takes_segments
 from zoo.sharding.collectives import constrain
 
 # Of the logits' spread. Accelerators round the inputs of even a float32 product.
-TOLERANCE_IN_FLOAT32, TOLERANCE_IF_ROUNDED = 1e-3, 5e-2
+TOLERANCE_IN_FLOAT32 = 1e-3
+TOLERANCE_IF_ROUNDED = 5e-2
 
 
 def cache_obstacle(model: nnx.Module, unstacked: nnx.Module, settings: Settings, length: int) -> str | None:
@@ -35,8 +36,10 @@ def cache_obstacle(model: nnx.Module, unstacked: nnx.Module, settings: Settings,
 
 @functools.partial(jax.jit, static_argnums=0)
 def _cache_error(settings: Settings, model: Any, unstacked: Any, tokens: jax.Array) -> jax.Array:
-    length, padding = tokens.shape[1], 1
-    first, slots = jnp.full(1, padding), length + padding
+    length = tokens.shape[1]
+    padding = 1
+    first = jnp.full(1, padding)
+    slots = length + padding
     prompt = jnp.pad(tokens[:, :-1], ((0, 0), (padding, 0)))
     before, caches = call_with_cache(unstacked, prompt, first, jnp.int32(slots - 2), slots, None)
     last, _ = call_with_cache(unstacked, tokens[:, -1:], first, jnp.int32(slots - 1), slots, caches)
@@ -65,7 +68,9 @@ class UncachedDecoding:
         lengths, left, counts = np.zeros((3, size), np.int32)
         for row, prompt in enumerate(prompts):
             ids[row, : len(prompt)] = prompt
-            lengths[row], left[row], counts[row] = len(prompt), budgets[row], before[row]
+            lengths[row] = len(prompt)
+            left[row] = budgets[row]
+            counts[row] = before[row]
         while left.any():
             counts += 1
             chosen = np.asarray(_next(self._settings, self._model, ids[:, :width], lengths, self._seed, counts))

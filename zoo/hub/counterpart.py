@@ -25,11 +25,13 @@ def counterpart(model: Any) -> tuple[Settings, list[Link]]:
         raise ZooError(f"A {type(model).__name__} has no counterpart in transformers or timm. Use zoo.save.")
     if change := first_change(model):
         raise ZooError(f"This model is not what its config describes: {change}. {OWN_MAPPING}")
-    config, came_from = model.current_config(), model.provenance.original.get("config")
+    config = model.current_config()
+    came_from = model.provenance.original.get("config")
     mappings = {name: a.hub for name, a in ARCHITECTURES.items() if a.hub and a.config_type is type(config)}
     if not mappings:
         raise ZooError(f"No mapping to transformers or timm is registered for a {type(config).__name__}. {OWN_MAPPING}")
-    obstacles, shapes = {}, weight_shapes(model)
+    obstacles = {}
+    shapes = weight_shapes(model)
     for name, mapping in sorted(mappings.items(), key=lambda item: not (came_from and item[1].recognises(came_from))):
         theirs = mapping.write_config(config, model.provenance)
         links = mapping.links(config, mapping.style_to_write(model.provenance.original.get("style")))
@@ -46,7 +48,8 @@ def counterpart(model: Any) -> tuple[Settings, list[Link]]:
 
 def _obstacles(model: Model, mapping: HubMapping, theirs: Settings, table: list[Link]) -> Iterator[str]:
     """What would be lost, found by reading the config back."""
-    config, shapes = model.current_config(), weight_shapes(model)
+    config = model.current_config()
+    shapes = weight_shapes(model)
     adapters = variables(model, nnx.LoRAParam)
     try:
         back = mapping.read_config(type(config), theirs, lambda: {link.name: link.shape(shapes) for link in table})

@@ -39,7 +39,8 @@ def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike
     """
     layout = layout_of(model)
     config, table = counterpart(model)
-    folder, original = check_target(path, dtype, layout.spans_hosts), model.provenance.original
+    folder = check_target(path, dtype, layout.spans_hosts)
+    original = model.provenance.original
     tokenizer = model.tokenizer if tokenizer is None else Tokenizer.load(tokenizer)
     if tokenizer and tokenizer.vocab_size > getattr(model.config, "vocab_size", 0):
         raise ZooError(f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, more than this model knows.")
@@ -58,7 +59,8 @@ def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike
 def check_target(path: PathLike, dtype: Any, shared: bool = True) -> Path:
     if "://" in os.fspath(path):
         raise ZooError(f"Export to a local folder, not {path}, and copy it from there.")
-    if dtype is not None and type_name(dtype) not in (names := [known.name for known in TYPES.values()]):
+    names = [known.name for known in TYPES.values()]
+    if dtype is not None and type_name(dtype) not in names:
         raise unknown("type", dtype, names)
     folder = Path(path).expanduser().resolve()
     if on_first(lambda: folder.exists() and (folder.is_file() or any(folder.iterdir())), shared):
@@ -67,7 +69,8 @@ def check_target(path: PathLike, dtype: Any, shared: bool = True) -> Path:
 
 
 def _types(model: Any, table: list[Link], asked: Any) -> dict[str, Any]:
-    stored, params = model.provenance.original.get("types", {}), values(model, nnx.Param)
+    stored = model.provenance.original.get("types", {})
+    params = values(model, nnx.Param)
     types = {link.name: jnp.dtype(asked or stored.get(link.name, "float32")) for link in table}
     narrow = {path: types[link.name] for link in table for path in link.paths if types[link.name].itemsize < 4}
 
@@ -82,7 +85,9 @@ def _types(model: Any, table: list[Link], asked: Any) -> dict[str, Any]:
 
 
 def _tensors(model: Any, table: list[Link], types: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    layout, params, shapes = layout_of(model), values(model, nnx.Param), weight_shapes(model)
+    layout = layout_of(model)
+    params = values(model, nnx.Param)
+    shapes = weight_shapes(model)
     pick = jax.jit(lambda x, index: x[index], out_shardings=layout.sharding())  # a layer at a time
 
     def fetch(index: tuple[int, ...], path: str) -> np.ndarray:
@@ -110,7 +115,8 @@ def _decoder_files(
     config = {**ends, **config, "dtype": widest, "torch_dtype": widest}
     generation = original.get("generation") or {key: config[key] for key in ends}
     stops = [token for token in np.ravel(generation.get("eos_token_id", [])).tolist() if token is not None]
-    if tokenizer and (others := [token for token in stop_tokens(tokenizer) if token not in stops]):
+    others = [token for token in stop_tokens(tokenizer) if token not in stops] if tokenizer else []
+    if others:
         generation = {**generation, "eos_token_id": stops + others}
     return {"config.json": config, "generation_config.json": generation, **(tokenizer.files() if tokenizer else {})}
 

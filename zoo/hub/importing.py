@@ -25,7 +25,8 @@ from zoo.models.provenance import Provenance
 from zoo.models.registry import ARCHITECTURES
 from zoo.runtime.lockstep import spans_hosts, together
 
-SUFFIXES, PICKLES = (".safetensors", ".npz"), (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+SUFFIXES = (".safetensors", ".npz")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "Pickled weights (.bin, .pt) can run code, so they are never read: convert them to safetensors."
 
 
@@ -125,7 +126,8 @@ class Pretrained:
         return shapes
 
     def read_weights(self, model: Any, like: Mapping[str, Any]) -> dict[str, jax.Array]:
-        shapes, arrays = self._shapes(model), {}
+        shapes = self._shapes(model)
+        arrays = {}
         table = self._links_to(shapes)
         with together(spans_hosts(like)):
             # The largest first, so that the copy in hand is small by the time that memory is nearly full.

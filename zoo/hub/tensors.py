@@ -17,7 +17,8 @@ from zoo.data.formats.streams import check_genuine
 from zoo.data.formats.tokens import npy_header
 from zoo.errors import ZooError
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
 SHARD_BYTES = 5 * 10**9
 
@@ -116,7 +117,8 @@ def write_files(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None
             flush()
             size = 0
         held[name] = np.ascontiguousarray(array)
-        size, total = size + array.nbytes, total + array.nbytes
+        size = size + array.nbytes
+        total = total + array.nbytes
     flush()
     count = len(shards)
     files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [SINGLE]

@@ -60,7 +60,8 @@ def plain(
     q, k, v = (x.swapaxes(1, 2) for x in (scaled(q, scale), k, v))
     outputs = []
     for queries, keys in plain_blocks(mask, seq):
-        rows, columns = slice(queries.start, queries.stop), slice(keys.start, keys.stop)
+        rows = slice(queries.start, queries.stop)
+        columns = slice(keys.start, keys.stop)
         scores = jnp.einsum("bhqd,bhkd->bhqk", q[:, :, rows], k[:, :, columns], preferred_element_type=jnp.float32)
         probs = _softmax(jnp.where(_visible(mask, segments, queries, keys), scores, -jnp.inf)).astype(v.dtype)
         if keep is not None:

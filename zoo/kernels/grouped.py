@@ -23,7 +23,8 @@ class Tiled:
     name = "tiled"
 
     def product(self, x: jax.Array, w: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
-        tile, rows = min(self.tile, len(x)), len(x)
+        tile = min(self.tile, len(x))
+        rows = len(x)
         x = _pad_rows(x, tile)
 
         def group(out: jax.Array, own: Any) -> tuple[jax.Array, None]:
@@ -42,7 +43,8 @@ class Tiled:
 
     def outer(self, x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
         tile = min(self.tile, len(x))
-        x, dy = _pad_rows(x, tile), _pad_rows(dy, tile)
+        x = _pad_rows(x, tile)
+        dy = _pad_rows(dy, tile)
 
         def group(own: Any) -> jax.Array:
             start, size = own

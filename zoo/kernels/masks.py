@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 from typing import Any
 
-PLAIN_BLOCK, PLAIN_MOST_BLOCKS = 128, 8
+PLAIN_BLOCK = 128
+PLAIN_MOST_BLOCKS = 8
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,7 +57,8 @@ class Attention(nnx.Module):
         self.dropout = dropout
         self.wanted_kernel = kernel
         head_dim = head_dim or width // heads
-        embed, per_head = {"embed": width}, {"heads": heads, "head_dim": head_dim}
+        embed = {"embed": width}
+        per_head = {"heads": heads, "head_dim": head_dim}
         shared = per_head if kv_heads in (None, heads) else {"kv_heads": kv_heads or heads, "head_dim": head_dim}
         self.query = Linear(embed, per_head, rngs=rngs, bias=bias)
         self.key = Linear(embed, shared, rngs=rngs, bias=bias)
@@ -71,7 +72,7 @@ class Attention(nnx.Module):
         if step := decoding_step():
             return self._decode(x, step)
         size, length, _ = x.shape
-        kernel, _ = self.choose_kernel(length, training=key is not None)
+        kernel, _ = self._kernel(length, training=key is not None)
         batch, heads = self._cuts(x)
         seq = ("cp",) if kernel is ring else ()
         kernel = functools.partial(kernel, mask=self.mask, scale=self.scale)
@@ -113,6 +114,10 @@ class Attention(nnx.Module):
 
     def choose_kernel(self, seq: int, *, training: bool = True) -> tuple[Callable, str]:
         """The kernel that sequences of this length get, and a description of it."""
+        return self._kernel(seq, training)
+
+    def _kernel(self, seq: int, training: bool) -> tuple[Callable, str]:
+        """Private, because `nnx.tabulate` traces the arguments of every public method that a model calls."""
         layout = shared_layout([self.query.kernel])
         devices = layout.size("cp")
         if devices == 1:
@@ -130,7 +135,8 @@ class Attention(nnx.Module):
 
     def _local_kernel(self, seq: int, training: bool) -> tuple[Callable, str]:
         layout = shared_layout([self.query.kernel])
-        device, head_dim = layout.mesh.devices.flat[0], self.query.kernel.shape[-1]
+        device = layout.mesh.devices.flat[0]
+        head_dim = self.query.kernel.shape[-1]
         dropout = training and self.dropout > 0
         return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, dropout=dropout, mask=self.mask)
 
@@ -138,7 +144,8 @@ class Attention(nnx.Module):
         self, x: jax.Array, attend: Callable[..., Any], *args: Any, seq: Axes = (), cached: bool = False
     ) -> list[jax.Array]:
         """Run `attend(q, k, v, *args)` on each device's rows and heads, and its stretch of `seq`."""
-        layout, (batch, heads) = shared_layout([self.query.kernel]), self._cuts(x)
+        layout = shared_layout([self.query.kernel])
+        (batch, heads) = self._cuts(x)
         q, k, v = project(x, self.query, self.key, self.value)
         q = q if self.query_norm is None else self.query_norm(q)
         k = k if self.key_norm is None else self.key_norm(k)
@@ -151,7 +158,8 @@ class Attention(nnx.Module):
                 k, v = (_own_heads(all_gather(a, kv_seq, 1), q.shape[2], heads) for a in (k, v))
             return attend(q, k, v, *args)
 
-        cuts, kv_cuts = (batch, seq, heads, ()), (batch, seq + kv_seq, kv_heads, ())
+        cuts = (batch, seq, heads, ())
+        kv_cuts = (batch, seq + kv_seq, kv_heads, ())
         cache_cuts = (batch, heads, (), ())
         out: list[Any] = [cuts, cache_cuts, cache_cuts] if cached else [cuts]
         return on_shards(layout, local, out, Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), *args)

@@ -20,7 +20,9 @@ class Block(nnx.Module):
     """Attention and then an MLP or experts, each on a residual branch with the norms that `spec` gives it."""
 
     def __init__(self, spec: BlockSpec, rngs: nnx.Rngs) -> None:
-        width, before, after = spec.width, spec.norm, spec.norm_after
+        width = spec.width
+        before = spec.norm
+        after = spec.norm_after
         self.dropout = spec.dropout
         self.branch_scale = spec.branch_scale
         self.attention_norm = before.build(width) if before else None

@@ -83,7 +83,8 @@ def attend(
     )
     groups = scaled(q, scale).reshape(*keys.shape[:2], -1, q.shape[-1])
     scores = jnp.einsum("bhgd,bhsd->bhgs", groups, keys, preferred_element_type=jnp.float32)
-    query, stored = slot - first[:, None], jnp.arange(keys.shape[2]) - first[:, None]
+    query = slot - first[:, None]
+    stored = jnp.arange(keys.shape[2]) - first[:, None]
     visible = (stored >= 0) & (stored <= query) & mask.visible(query, stored)
     probs = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf)).astype(v.dtype)
     return jnp.einsum("bhgs,bhsd->bhgd", probs, values).reshape(q.shape), Cache(keys, values)

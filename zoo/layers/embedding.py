@@ -92,11 +92,12 @@ class Embedding(nnx.Module):
         return loss.vocabulary_tiles(layout, placement_of(self.table), tokens_here)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    layout: Layout
+    layout: Layout = dataclasses.field(metadata={"static": True})
     table: Split
-    size: int
+    size: int = dataclasses.field(metadata={"static": True})
 
     @property
     def axes(self) -> Axes:

@@ -87,8 +87,10 @@ class Experts(nnx.Module):
             chosen = jax.nn.one_hot(choices, experts, dtype=jnp.float32)
             # The balance loss is taken within each sequence, over the tokens that count, so that it does not depend
             # on which sequences share a microbatch or a device. It is 1 when the load is even.
-            real, share = (weights != 0)[..., None].astype(jnp.float32), chosen.mean(2)
-            load, probability = per_sequence(share * real), per_sequence(jax.nn.softmax(logits) * real)
+            real = (weights != 0)[..., None].astype(jnp.float32)
+            share = chosen.mean(2)
+            load = per_sequence(share * real)
+            probability = per_sequence(jax.nn.softmax(logits) * real)
             balance = experts * (load * probability).sum(-1) / jnp.maximum(per_sequence(real)[:, 0], 1) ** 2
             z = per_sequence(weights * jax.nn.logsumexp(logits, axis=-1) ** 2)
             return [gates, choices, balance * per_sequence(weights), z, per_sequence(share * weights[..., None])]
@@ -104,7 +106,8 @@ class Experts(nnx.Module):
         )
 
     def _mix(self, x: Hidden, gates: jax.Array, choices: jax.Array) -> Hidden:
-        layout, top_k = shared_layout([self.router]), self.top_k
+        layout = shared_layout([self.router])
+        top_k = self.top_k
         matrices = [
             gather(p, layout.dtype, [dim], experts=True) for p, dim in ((self.gate, 1), (self.up, 1), (self.down, 2))
         ]

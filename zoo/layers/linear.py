@@ -51,14 +51,19 @@ class Linear(nnx.Module):
 
 class _Factor(Linear):
     def __init__(self, kernel: nnx.Param, input_rank: int) -> None:
-        self.kernel, self.input_rank, self.bias, self.adapter = kernel, input_rank, None, None
+        self.kernel = kernel
+        self.input_rank = input_rank
+        self.bias = None
+        self.adapter = None
 
 
 class Adapter(nnx.Module):
     """LoRA's two thin layers. They keep their host's logical axes, and so are split as it is."""
 
     def __init__(self, down: nnx.Param, up: nnx.Param, input_rank: int, scale: float) -> None:
-        self.down, self.up, self.scale = _Factor(down, input_rank), _Factor(up, 1), scale
+        self.down = _Factor(down, input_rank)
+        self.up = _Factor(up, 1)
+        self.scale = scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.up(self.scale * self.down(x))

@@ -55,7 +55,8 @@ class Stretch(NamedTuple):
 
 def stretches(kinds: Sequence[int]) -> list[Stretch]:
     """From the first layer on, the longest stretch that repeats a pattern, or else a single layer."""
-    found, start = [], 0
+    found = []
+    start = 0
     while start < len(kinds):
         rest = list(kinds[start:])
         choices = [Stretch(start, 1, 1)]
@@ -98,9 +99,11 @@ class Layers:
         keys = None if key is None else jax.random.split(key, count)
         by_piece = self._kinds.reshape(-1, count)
         if (by_piece == by_piece[0]).all():
-            kinds, chosen = by_piece[0].tolist(), None
+            kinds = by_piece[0].tolist()
+            chosen = None
         else:  # All stages run one program, so each learns its layers' kinds as it runs.
-            kinds, chosen = [None] * count, jnp.asarray(by_piece)[piece]
+            kinds = [None] * count
+            chosen = jnp.asarray(by_piece)[piece]
         layers = stacked, keys, chosen
         if not self._scan:
             return self._unrolled(kinds, layers, x, args, in_loop=False)

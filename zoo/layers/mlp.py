@@ -42,7 +42,8 @@ class MLP(nnx.Module):
         if activation not in ACTIVATIONS:
             raise unknown("activation", activation, ACTIVATIONS)
         self.activation = activation
-        outer, inner = {axis: width}, {"mlp": hidden}
+        outer = {axis: width}
+        inner = {"mlp": hidden}
         self.gate = Linear(outer, inner, rngs=rngs, bias=bias, std=std) if activation in GATED else None
         self.up = Linear(outer, inner, rngs=rngs, bias=bias, std=std)
         self.down = Linear(inner, outer, rngs=rngs, bias=bias, std=out_std)

@@ -49,7 +49,8 @@ def ring(q: Heads, k: Heads, v: Heads, segments: Segments, *, mask: Mask = CAUSA
 
 def _deal(x: jax.Array, back: bool = False) -> jax.Array:
     """From `[batch, seq, ...]` to the early and the late half, `[2, batch, seq / 2, ...]`, or `back`."""
-    count, even = lax.axis_size(AXIS), lax.axis_index(AXIS) % 2 == 0
+    count = lax.axis_size(AXIS)
+    even = lax.axis_index(AXIS) % 2 == 0
     routes = [
         [(r, min(2 * r + i, 2 * count - 1 - 2 * r - i))[:: -1 if back else 1] for r in range(count)] for i in (0, 1)
     ]
@@ -64,7 +65,8 @@ def _deal(x: jax.Array, back: bool = False) -> jax.Array:
 
 def _around(block: Any, merge: Any, queries: Queries, keys: Keys, for_queries: Any, for_keys: Any) -> Any:
     """Every block that the mask leaves, once. `for_keys` are added up, and travel with their keys."""
-    count, me = lax.axis_size(AXIS), lax.axis_index(AXIS)
+    count = lax.axis_size(AXIS)
+    me = lax.axis_index(AXIS)
     send = functools.partial(lax.ppermute, axis_name=AXIS, perm=[(r, (r + 1) % count) for r in range(count)])
 
     def visit(totals: Any, keys: Keys, q_half: Any, k_half: Any) -> Any:
@@ -129,7 +131,8 @@ def _forward(
 
     start = jnp.zeros(q.shape, jnp.float32), jnp.full((*q.shape[:-1], 1), HIDDEN, jnp.float32)
     (out, lse), _ = _around(block, merge, Queries(q, segments, place), Keys(k, v, segments, place), start, None)
-    out, lse = checkpoint_name(out.astype(q.dtype), "attention"), checkpoint_name(lse, "attention")
+    out = checkpoint_name(out.astype(q.dtype), "attention")
+    lse = checkpoint_name(lse, "attention")
     return out, (q, k, v, segments, place, out, lse)
 
 

@@ -33,6 +33,7 @@ class Rotary:
         repeats = self.original_len * rates / (2 * np.pi)
         kept = 0 if self.linear else np.clip((repeats - self.low) / (self.high - self.low), 0, 1)
         angles = positions[:, :, None, None] * (rates * (kept + (1 - kept) / self.factor)).astype(np.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        cos = jnp.cos(angles)
+        sin = jnp.sin(angles)
         first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

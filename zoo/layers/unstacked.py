@@ -35,7 +35,8 @@ class Unstacked(nnx.Module):
             with decoding(own):
                 return block(x, *args, None), own.kept
 
-        outputs, extras = [], []
+        outputs = []
+        extras = []
         for block in self.layers:
             out, kept = apply(block, x, dataclasses.replace(step, past=step.recall(), kept=[]))
             step.keep(kept)

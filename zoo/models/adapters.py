@@ -98,7 +98,9 @@ def initialize_adapters(model: Any, seed: int) -> None:
     }
 
     def initial(path: str) -> jax.Array:
-        std, layers, zeros = traits[path].adapter_std, traits[path].adapter_layers, jnp.zeros(like[path].shape)
+        std = traits[path].adapter_std
+        layers = traits[path].adapter_layers
+        zeros = jnp.zeros(like[path].shape)
         if not std:
             return zeros
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(path.encode()) >> 1)
@@ -129,7 +131,10 @@ def _adapt(layer: Any, kernel: Placement, settings: LoRA, layers: Layers) -> Non
     dims = list(zip(kernel.axes, kernel.shape, strict=True))
     start = kernel.axes.count("layers") if ours else len(dims) - 2
     stop = start + (layer.input_rank if ours else 1)
-    stack, inputs, outputs, rank = dims[:start], dims[start:stop], dims[stop:], [("rank", settings.rank)]
+    stack = dims[:start]
+    inputs = dims[start:stop]
+    outputs = dims[stop:]
+    rank = [("rank", settings.rank)]
 
     def factor(dims: list[tuple[str | None, int]], std: float) -> nnx.LoRAParam:
         axes, shape = zip(*stack, *dims, strict=True)
@@ -139,9 +144,12 @@ def _adapt(layer: Any, kernel: Placement, settings: LoRA, layers: Layers) -> Non
         )
         return nnx.LoRAParam(abstract, out_sharding=axes, eager_sharding=False, traits=traits)
 
-    down, up = factor(inputs + rank, (3 * math.prod(n for _, n in inputs)) ** -0.5), factor(rank + outputs, 0.0)
+    down = factor(inputs + rank, (3 * math.prod(n for _, n in inputs)) ** -0.5)
+    up = factor(rank + outputs, 0.0)
     if ours:
         layer.adapter = nnx.data(Adapter(down, up, layer.input_rank, settings.scale))
     else:
         layer.__class__ = AdaptedLinear
-        layer.lora_a, layer.lora_b, layer.scale = down, up, settings.scale
+        layer.lora_a = down
+        layer.lora_b = up
+        layer.scale = settings.scale

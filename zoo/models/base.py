@@ -63,9 +63,12 @@ class Model(nnx.Module):
     def __repr__(self) -> str:
         """A line for each parameter."""
         params = variables(self, nnx.Param)
-        rows, count, layout = [("parameter", "shape", "axes", "role", "stored")], 0, None
+        rows = [("parameter", "shape", "axes", "role", "stored")]
+        count = 0
+        layout = None
         for path, param in params.items():
-            placement, layout = param.get_metadata("placement", None), param.get_metadata("layout", None)
+            placement = param.get_metadata("placement", None)
+            layout = param.get_metadata("layout", None)
             tensor = placement or declared(path, param)
             count += math.prod(tensor.unpadded if tensor.shape == param.shape else param.shape)
             stored = _listed(placement.storage) if placement and any(placement.storage) else "whole"

@@ -55,7 +55,8 @@ def describe_model(model: Any) -> dict[str, Any] | None:
     family = isinstance(model, Model) and next((n for n, t in families().items() if type(model.config) is t), None)
     if not family:
         return named
-    config, change = model.current_config(), first_change(model)
+    config = model.current_config()
+    change = first_change(model)
     if named and config == model.config and (change or type(model) is not type(blueprint(config))):
         return named
     return {"family": family, "config": config.fields(), **({"changed": change} if change else {})}

@@ -41,7 +41,8 @@ class Config:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
+            name = field.name
+            value = getattr(self, field.name)
             if name in self.choices and value not in self.choices[name]:
                 raise unknown(f"{name} setting", value, self.choices[name])
             object.__setattr__(self, name, conform(name, value, _annotations(type(self))[name]))

@@ -107,12 +107,14 @@ class Decoder(Model):
         USAGE.current().taken = True
         if not routing:
             return total, weight, {}
-        balance, z = routing["balance_loss"].mean(), routing["z_loss"].mean()  # over the layers
+        balance = routing["balance_loss"].mean()  # over the layers
+        z = routing["z_loss"].mean()
         metrics = {**routing, "loss": total, "balance_loss": balance, "z_loss": z}
         return total + self._router_loss(balance, z), weight, metrics
 
     def describe(self, seq_len: int | None) -> dict[str, str]:
-        c, blocks = self.config, getattr(self, self.stacks[-1])
+        c = self.config
+        blocks = getattr(self, self.stacks[-1])
         own = not isinstance(getattr(blocks, "attention", None), Attention)
         found = {"attention": "the model's own" if own else blocks.attention.choose_kernel(seq_len)[1]}
         if windows := [block.attention.mask.window for block in self.spec.blocks if block.attention.mask.window]:
@@ -141,7 +143,8 @@ class Decoder(Model):
         return logprobs if per_token else -jnp.sum(counted * rows.weights), request.sums
 
     def _on_request(self, method: Any, inputs: Any, segments: Any, **options: bool) -> jax.Array:
-        inputs, request = self._checked(inputs), REQUEST.current()
+        inputs = self._checked(inputs)
+        request = REQUEST.current()
         weights = request.weights if request.weights is not None and request.weights.shape == inputs.shape else None
         rows = Rows(inputs, check_like("segments", segments, inputs), weights)
         result, request.sums = method(rows, self._key(), by_row=request.by_row, **options)
@@ -167,7 +170,9 @@ class Decoder(Model):
         self, rows: Rows | Scored, key: Key, by_row: bool, every_layer: bool = False
     ) -> tuple[Hidden, Vocabulary, Sums]:
         """The last block's output, or every block's. The embedding's table comes too, so that it is gathered once."""
-        c, step, length = self.config, decoding_step(), rows.inputs.shape[1]
+        c = self.config
+        step = decoding_step()
+        length = rows.inputs.shape[1]
         embedding_key, key = split_key(key, 2)
         table = self.embedding.gathered()
         x = self.embedding(rows.inputs) if overrides(self.embedding, Embedding) else table.lookup(rows.inputs)
@@ -175,7 +180,8 @@ class Decoder(Model):
         if self.positions is not None:
             x = self.positions(x, jnp.maximum(step.positions(length), 0) if step else positions(length, rows.segments))
         x = dropout(x, c.dropout, embedding_key)
-        outputs, routings = [], []
+        outputs = []
+        routings = []
         for index, name in enumerate(self.stacks):
             blocks = getattr(self, name)
             if by_row:

@@ -28,7 +28,8 @@ class Link:
 
     def shape(self, shapes: Shapes) -> tuple[int, ...]:
         own = [tuple(shapes[path][len(self.index) :]) for path in self.paths]
-        rows, columns = own[0][: self.rows], sum(math.prod(shape[self.rows :]) for shape in own)
+        rows = own[0][: self.rows]
+        columns = sum(math.prod(shape[self.rows :]) for shape in own)
         if self.patch:
             return (columns, 3, self.patch, self.patch) if self.transposed else (self.patch, self.patch, 3, columns)
         rows = (math.prod(rows),) if self.merge and rows else rows
@@ -45,11 +46,14 @@ class Link:
         starts = [0] if self.merge and self.rows else list(range(self.rows))
         groups = list(zip([*starts, self.rows], [*starts[1:], *([self.rows] if starts else []), len(own)], strict=True))
         before = sum(math.prod(shapes[other][len(self.index) + self.rows :]) for other in self._before(path))
-        theirs, shape = [], list(own)
+        theirs = []
+        shape = list(own)
         for first, stop in groups:
-            inner, offset = math.prod(own[first + 1 : stop]), before if first == self.rows else 0
+            inner = math.prod(own[first + 1 : stop])
+            offset = before if first == self.rows else 0
             theirs.append(slice(offset + box[first].start * inner, offset + box[first].stop * inner))
-            shape[first], cuts[first] = len(box[first]), slice(None)
+            shape[first] = len(box[first])
+            cuts[first] = slice(None)
         piece = read((*theirs[:-2], theirs[-1], theirs[-2])).mT if self.transposed else read(tuple(theirs))
         return piece.reshape(shape)[tuple(cuts)]
 

@@ -100,7 +100,8 @@ class TransformersMapping(HubMapping):
             value = left.pop(key, theirs.get(key, default))
             if field in taken_from and fields[field] != value:
                 raise ZooError(f"{key} differs from {taken_from[field]}, which is not implemented.")
-            fields[field], taken_from[field] = value, key
+            fields[field] = value
+            taken_from[field] = key
         activation = left.pop(self.activation_key, next(iter(self.activations)))
         if activation not in list(self.activations):
             raise ZooError(f"{self.activation_key} = {activation!r} is not implemented.")

@@ -143,7 +143,8 @@ def _timm_ratio(hidden: int, width: int) -> float:
 
 
 def _check_settings(theirs: Settings) -> None:
-    kind, arguments = theirs.get("architecture", TIMM_CLASS), theirs.get("model_args") or {}
+    kind = theirs.get("architecture", TIMM_CLASS)
+    arguments = theirs.get("model_args") or {}
     if not re.fullmatch(rf"mixer_[sbl]\d+_224|{TIMM_CLASS}", str(kind)):
         raise ZooError(f"the architecture {kind!r} is not implemented; of timm's, only the plain Mixers are.")
     for key in arguments:

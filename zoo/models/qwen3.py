@@ -27,7 +27,8 @@ class Qwen3Mapping(LlamaMapping):
         super().read_more(left, fields)
         if fields["bias"]:  # theirs are on attention alone
             left["attention_bias"] = True
-        window, layer_types = left.pop("sliding_window", 4096), left.pop("layer_types", None)
+        window = left.pop("sliding_window", 4096)
+        layer_types = left.pop("layer_types", None)
         first_windowed = left.pop("max_window_layers", 28)
         if left.pop("use_sliding_window", False) and window is not None:
             layers = range(check_int("num_hidden_layers", fields["layers"]))

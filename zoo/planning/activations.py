@@ -46,7 +46,8 @@ Counter = Callable[[Sketch, int, Any], Needs]  # layout, rows of a replica, rema
 
 def counter(inventory: Inventory) -> Counter | None:
     """None for a model that cannot be run on made-up inputs."""
-    model, inputs = inventory.trainer.model, inventory.step.inputs
+    model = inventory.trainer.model
+    inputs = inventory.step.inputs
     if inputs is None:
         return None
     if isinstance(model, Model):
@@ -61,7 +62,9 @@ def blind(parameters: int, layout: Sketch, rows: int, remat: Any) -> Needs:
 
 def _counted(model: Model, blocks: dict[Any, int], seq_len: int | None, layout: Sketch, rows: int, remat: str) -> Needs:
     """`blocks` has each distinct block's spec, with how many there are of it."""
-    spec, passes, itemsize = model.spec, PASSES[remat], layout.dtype.itemsize
+    spec = model.spec
+    passes = PASSES[remat]
+    itemsize = layout.dtype.itemsize
     tp, cp, pp = (layout.size(axis) for axis in ("tp", "cp", "pp"))
     at = Conditions(spec.tokens(seq_len), layout.platform, itemsize, tp, cp, layout.size("ep"))
     each = {block: block.counts(at) for block in blocks}
@@ -109,7 +112,8 @@ class _Head(NamedTuple):
 
 
 def _head(model: Model, layout: Sketch, rows: int, tokens: float) -> _Head:
-    spec, pp = model.spec, layout.size("pp")
+    spec = model.spec
+    pp = layout.size("pp")
     if not isinstance(spec, DecoderSpec):
         return _Head(rows * spec.classes * 2 * 4, rows * spec.flops_outside_blocks() / pp)  # logits and their gradient
     table = layout.params.get("head/table") or layout.params["embedding/table"]
@@ -117,7 +121,8 @@ def _head(model: Model, layout: Sketch, rows: int, tokens: float) -> _Head:
     scored = max(1, int(tokens / pp if rows % pp == 0 else tokens))  # the stages share out the rows
     tiles = 1 if spec.tied else loss.vocabulary_tiles(layout, table, scored)
     if overrides(model, Decoder):  # all the logits exist, with their softmax and their gradient
-        tiles, at_once = 1, 2.0 * scored
+        tiles = 1
+        at_once = 2.0 * scored
     elif tiles > 1:
         at_once = scored / tiles
     else:
@@ -140,7 +145,8 @@ def _traced(inventory: Inventory, inputs: Inputs) -> Counter | None:
         return None
     arrays = [x.aval for x in {id(x): x for x in traced.jaxpr.outvars}.values()]
     sizes = [x.size * x.dtype.itemsize / TRACED_ROWS for x in arrays if x.size % TRACED_ROWS == 0] or [0]
-    flops, tokens = 3 * sum(_products(traced.jaxpr)) / TRACED_ROWS, inputs.seq_len or 1
+    flops = 3 * sum(_products(traced.jaxpr)) / TRACED_ROWS
+    tokens = inputs.seq_len or 1
     width = min((t.shape[t.axes.index("embed")] for t in inventory.tensors.values() if "embed" in t.axes), default=0)
 
     def needs(layout: Sketch, rows: int, remat: Any) -> Needs:
@@ -176,7 +182,8 @@ def _traced(inventory: Inventory, inputs: Inputs) -> Counter | None:
 
 def _products(jaxpr: Any) -> Iterator[float]:
     for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         if name == "dot_general":
             summed = (equation.invars[0].aval.shape[dim] for dim in params["dimension_numbers"][0][0])
             yield 2 * equation.outvars[0].aval.size * math.prod(summed)

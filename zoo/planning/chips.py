@@ -37,7 +37,8 @@ class Chip:
         if self.platform not in ("tpu", "gpu", "cpu"):
             raise unknown(f"platform of {self.name}:", self.platform, ("tpu", "gpu", "cpu"))
         for field in dataclasses.fields(self):
-            what, value = f"{field.name} of {self.name}", getattr(self, field.name)
+            what = f"{field.name} of {self.name}"
+            value = getattr(self, field.name)
             if field.type is int:
                 check_int(what, value)
             elif field.type is float:

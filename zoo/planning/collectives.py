@@ -23,17 +23,20 @@ def by_link(whole: float, inside: int, across: int) -> dict[str, float]:
 
 def traffic(text: str, axes: tuple[str, ...], granule: np.ndarray) -> dict[str, Any]:
     """`granule` has the mesh's shape, and gives each device's. Like collectives are added up, largest first."""
-    module, totals = Module(text), collections.defaultdict[tuple, list[float]](lambda: [0, 0])
+    module = Module(text)
+    totals = collections.defaultdict[tuple, list[float]](lambda: [0, 0])
     overlapped = set(_overlapped(module))
     # A TPU program for several slices numbers the devices of one, and hands what crosses DCN to the host.
     places = np.flatnonzero(granule == granule.flat[0]) if "xla_megascale" in text else np.arange(granule.size)
     for instruction, computation, count in module.walk():
         kind = instruction.opcode.removesuffix("-start")
         if kind == "send" and (name := instruction.find(r'megascale_transfer_type="(\w+)"')):
-            kind, operands = _BETWEEN_SLICES.get(name, "collective-permute"), instruction.operands[:1]
+            kind = _BETWEEN_SLICES.get(name, "collective-permute")
+            operands = instruction.operands[:1]
             group = _across_slices(granule, axes, permutes=kind == "collective-permute")
         elif kind in KINDS and not _continues(instruction, computation):
-            operands, group = instruction.operands, places[_group(instruction, len(places))]
+            operands = instruction.operands
+            group = places[_group(instruction, len(places))]
         else:
             continue
         along = np.unravel_index(group, granule.shape)
@@ -80,7 +83,8 @@ def _across_slices(granule: np.ndarray, axes: tuple[str, ...], permutes: bool) -
 def _group(instruction: Instruction, devices: int) -> np.ndarray:
     """The devices that the first one exchanges with, in any of XLA's spellings."""
     if pairs := instruction.find(r"source_target_pairs=\{(.*?\})\}"):
-        links, reached = np.reshape(numbers(pairs), (-1, 2)), {numbers(pairs)[0]}
+        links = np.reshape(numbers(pairs), (-1, 2))
+        reached = {numbers(pairs)[0]}
         while len(more := reached | set(links[np.isin(links, list(reached)).any(1)].flat)) > len(reached):
             reached = more
         return np.array(sorted(reached))

@@ -55,7 +55,8 @@ class Costs:
     """The parameters' share is added up once for a layout. `of` adds that of a remat policy and a microbatch count."""
 
     def __init__(self, inventory: Inventory, layout: Sketch) -> None:
-        self.layout, self._inventory = layout, inventory
+        self.layout = layout
+        self._inventory = inventory
         self._sum: Any = collections.Counter(weights=inventory.other_weights, optimizer=inventory.other_optimizer)
         self._most: Any = collections.Counter()
         # By whether they are the stack's, which a pipeline repeats at every tick.
@@ -65,7 +66,9 @@ class Costs:
             self._count(layout.params[path], kind, count)
 
     def _count(self, placement: Any, kind: Any, count: int) -> None:
-        layout, total, most = self.layout, self._sum, self._most
+        layout = self.layout
+        total = self._sum
+        most = self._most
         stored, used, updated = (
             count * math.prod(placement.shape) // layout.pieces(spec)
             for spec in (placement.storage, placement.compute, placement.update)
@@ -133,9 +136,12 @@ class Costs:
         }
 
     def _memory(self, needs: Needs, microbatches: int, turns: float, once: bool) -> dict[str, int]:
-        layout, total, most = self.layout, self._sum, self._most
+        layout = self.layout
+        total = self._sum
+        most = self._most
         one = total["unreduced"] if once else total["stack_gradients"] + total["other_gradients"]
-        saved, piped = needs.saved, layout.size("pp") > 1
+        saved = needs.saved
+        piped = layout.size("pp") > 1
         if piped and layout.schedule == "1f1b":
             saved += (2 * layout.size("pp") + 3) * needs.stream
         elif piped:
@@ -163,10 +169,13 @@ class Costs:
         }
 
     def _time(self, needs: Needs, microbatches: int, turns: float, once: bool) -> dict[str, Any]:
-        layout, total, chip = self.layout, self._sum, self.layout.hardware.chip
+        layout = self.layout
+        total = self._sum
+        chip = self.layout.hardware.chip
         one_f_one_b = layout.schedule == "1f1b"
         outer = microbatches if layout.size("pp") == 1 or one_f_one_b else 1
-        hidden, waited = Transfer(), Transfer()
+        hidden = Transfer()
+        waited = Transfer()
         for stacked, times in ((False, outer), (True, turns)):
             hidden.include(self._gathers[stacked], times * (1.5 if one_f_one_b else 1) if layout.reshard else 1)
             hidden.include(self._scatters[stacked], times)
@@ -179,7 +188,8 @@ class Costs:
         for axis, whole in needs.exchanged.items():
             waited.add(layout, (axis,), turns * whole, turns * layers * COLLECTIVES_IN_A_LAYER)
         if layout.size("pp") > 1:
-            link, count = "DCN" if layout.arranged.dcn["pp"] > 1 else "ICI", 2 * turns * layout.chunks
+            link = "DCN" if layout.arranged.dcn["pp"] > 1 else "ICI"
+            count = 2 * turns * layout.chunks
             waited.send(layout, link, count * needs.stream, 2, count)
             waited.add(layout, ("pp",), 4 * microbatches * needs.stream, 2 * outer)  # all stages share the loss
 

@@ -16,7 +16,8 @@ from zoo.sharding.layout import divisors
 from zoo.sharding.mesh import count_granules, hardware_name
 
 MOST_DEVICES = 2**16
-JAX_GPU_SHARE, CPU_HOST_BYTES = 0.75, 2**34
+JAX_GPU_SHARE = 0.75
+CPU_HOST_BYTES = 2**34
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Hardware:
 
     @classmethod
     def of(cls, chip: Chip, granules: int, per_granule: int) -> "Hardware":
-        name = f"{granules}x" * (granules > 1) + f"{chip.name}-{per_granule * chip.numbered}"
+        name = f"{chip.name}-{per_granule * chip.numbered}"
+        if granules > 1:
+            name = f"{granules}x{name}"
         limit = chip.memory_gib * 2**30 * (GPU_SHARE if chip.platform == "gpu" else 1)
         return cls(name, chip, granules, per_granule, int(limit))
 
@@ -44,7 +47,8 @@ class Hardware:
             raise ZooError(f"Cannot read the hardware {text!r}. Write it like v5e-256, 2xv5e-256, h100-8 or 4xh100-8.")
         if match[2] not in (known := known_chips(chips)):
             raise unknown("chip", match[2], known, "Describe others with --chips FILE.toml.")
-        chip, granules = known[match[2]], int(match[1] or 1)
+        chip = known[match[2]]
+        granules = int(match[1] or 1)
         count, odd = divmod(int(match[3]), chip.numbered)
         if odd:
             raise ZooError(f"The number in {text} counts cores, and each {chip.name} chip has {chip.numbered}.")
@@ -58,8 +62,11 @@ class Hardware:
     @classmethod
     def here(cls, devices: Sequence[Any], chips: ChipsLike = None) -> "Hardware":
         """Across hosts, the memory comes from the table, so that all plan alike without a word between them."""
-        first, granules, hosts = devices[0], count_granules(devices), len({device.process_index for device in devices})
-        chip, local = chip_of(first.device_kind, chips), jax.local_devices(backend=first.platform)
+        first = devices[0]
+        granules = count_granules(devices)
+        hosts = len({device.process_index for device in devices})
+        chip = chip_of(first.device_kind, chips)
+        local = jax.local_devices(backend=first.platform)
         if chip and hosts > 1:
             share = float(
                 os.getenv("XLA_CLIENT_MEM_FRACTION") or os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION") or JAX_GPU_SHARE

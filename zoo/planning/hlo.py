@@ -87,7 +87,8 @@ class Module:
             return int(known)
         # The TPU compiler does not say. Its counters go up by one, from 1 where it has peeled off a turn.
         condition = self.computations[loop.find(r"condition=%([\w.-]+)") or ""]
-        test, start = list(condition.values())[-1], computation[loop.operands[0]]
+        test = list(condition.values())[-1]
+        start = computation[loop.operands[0]]
         if test.opcode != "compare" or test.find(r"direction=(\w+)") != "LT" or start.opcode != "tuple":
             return None
 

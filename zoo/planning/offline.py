@@ -33,8 +33,11 @@ WITHOUT_A_GPU: dict[str, Any] = {
 
 
 def report(job: Job) -> dict[str, Any]:
-    hardware, preset, notes = job.hardware, job.preset, []
-    devices, options = _devices(hardware), WITHOUT_A_GPU if hardware.chip.platform == "gpu" else None
+    hardware = job.hardware
+    preset = job.preset
+    notes = []
+    devices = _devices(hardware)
+    options = WITHOUT_A_GPU if hardware.chip.platform == "gpu" else None
     if hardware.chip.platform != "tpu":  # such devices do not show their granules, which are the outer part of a mesh
         preset = dataclasses.replace(preset, ici={a: n * preset.dcn[a] for a, n in preset.ici.items()}, dcn={})
 
@@ -51,8 +54,10 @@ def report(job: Job) -> dict[str, Any]:
         kernels.cudnn = _stand_in
         jax.clear_caches()
         trainer, lowered = lower()
-    compiled, mesh = lowered.compile(options), layout_of(trainer.model).mesh
-    memory, text = compiled.memory_analysis(), compiled.as_text()
+    compiled = lowered.compile(options)
+    mesh = layout_of(trainer.model).mesh
+    memory = compiled.memory_analysis()
+    text = compiled.as_text()
     granule = granule_grid(mesh) if preset is job.preset else np.arange(mesh.size) // hardware.per_granule
     parts = {
         "argument_bytes": memory.argument_size_in_bytes,
@@ -79,7 +84,8 @@ def _devices(hardware: Hardware) -> list[Any]:
     if chip.platform == "gpu":
         shape = f"1x{hardware.granules}x{hardware.per_granule}"
         return topologies.get_topology_desc(platform="cuda", target_config=_gpu(chip.target), topology=shape).devices
-    name, alone = f"{chip.target}:{hardware.topology()}", {"chips_per_host_bounds": (1, 1, 1)}
+    name = f"{chip.target}:{hardware.topology()}"
+    alone = {"chips_per_host_bounds": (1, 1, 1)}
     return topologies.get_topology_desc(
         name, "tpu", num_slices=hardware.granules, **(alone if hardware.per_granule == 1 else {})
     ).devices

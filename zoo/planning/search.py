@@ -40,7 +40,9 @@ class Planner:
         like: Trainer | None = None,
     ) -> None:
         self.inventory = Inventory(step, hardware.chip.platform, like)
-        self.hardware, self.batch_size, self._microbatches = hardware, batch_size, microbatches
+        self.hardware = hardware
+        self.batch_size = batch_size
+        self._microbatches = microbatches
         counted = counter(self.inventory)
         self._needs = counted or functools.partial(blind, self.inventory.parameters)
         self.notes = (
@@ -51,7 +53,8 @@ class Planner:
 
     def exactly(self, preset: Any) -> Row:
         """The row for what `zoo train` would run with this preset and nothing else chosen."""
-        layout, microbatches = self.layout(preset, self.hardware), self._microbatches or 1
+        layout = self.layout(preset, self.hardware)
+        microbatches = self._microbatches or 1
         layout.check_batch(self.batch_size, microbatches)
         return self.row(layout, microbatches)
 
@@ -59,8 +62,10 @@ class Planner:
         return self._row(Costs(self.inventory, layout), self._own_remat, microbatches)
 
     def layout(self, preset: Any, hardware: Hardware) -> Sketch:
-        layout, step = self.inventory.sketch(preset, hardware), self.inventory.step
-        parts, seq_len = 2 * layout.size("cp"), (step.inputs and step.inputs.seq_len) or 0
+        layout = self.inventory.sketch(preset, hardware)
+        step = self.inventory.step
+        parts = 2 * layout.size("cp")
+        seq_len = (step.inputs and step.inputs.seq_len) or 0
         spec = self.inventory.spec
         drops = isinstance(spec, DecoderSpec) and any(block.attention.dropout for block in spec.blocks)
         if parts > 2 and (drops or seq_len % parts):
@@ -111,7 +116,9 @@ class Planner:
                 yield self._best(layout)
 
     def _mixes(self, hardware: Hardware) -> Iterator[str]:
-        tensors, rules, devices = self.inventory.distinct, self.inventory.rules, hardware.devices
+        tensors = self.inventory.distinct
+        rules = self.inventory.rules
+        devices = hardware.devices
         inside = [split_sizes(axis, tensors, rules, hardware.per_granule) for axis in ("ep", "cp", "tp")]
         # 1f1b takes a model apart, which one that is built from a spec is known to allow.
         schedules = ["", ",schedule=1f1b"] if self.inventory.spec else [""]
@@ -131,7 +138,8 @@ class Planner:
                 yield from (text + zero + schedule for zero in zeros for schedule in (schedules if pp > 1 else [""]))
 
     def _best(self, layout: Sketch) -> Row:
-        costs, rows = Costs(self.inventory, layout), []
+        costs = Costs(self.inventory, layout)
+        rows = []
         counts = [self._microbatches] if self._microbatches else divisors(self.batch_size // layout.replicas)
         if layout.size("pp") > 1:  # with fewer microbatches than stages it mostly waits
             counts = [count for count in counts if count >= layout.size("pp")] or counts[-1:]

@@ -62,15 +62,18 @@ class Inventory:
     def __init__(self, step: Step, platform: str, like: Trainer | None = None) -> None:
         self.step = step = dataclasses.replace(step, dtype=compute_type(step.dtype, platform))
         self.trainer = like or step.trainer("ddp", jax.local_devices()[:1])
-        layout, arrays = layout_of(self.trainer.model), values(self.trainer.model)
-        self.rules, self.parameters = layout.rules, layout.parameters
+        layout = layout_of(self.trainer.model)
+        arrays = values(self.trainer.model)
+        self.rules = layout.rules
+        self.parameters = layout.parameters
         model = self.trainer.model
         self.spec = model.spec if isinstance(model, Model) else None
         self.remat: str | None = model.config.remat if isinstance(model, Model) else None
         self.pipelines = any(traits_of(param).stacked for param in variables(model, nnx.Param).values())
         self.tensors = {path: placement.declaration() for path, placement in layout.params.items()}
         self.other_weights = sum(map(_bytes, values(self.trainer.model, nnx.Not(nnx.Param)).values()))
-        self.other_optimizer, own = 0, collections.Counter[str]()
+        self.other_optimizer = 0
+        own = collections.Counter[str]()
         for keys, leaf in jax.tree.leaves_with_path(self.trainer.opt_state):
             if path := owner(layout, keys, leaf):
                 own[path] += leaf.dtype.itemsize

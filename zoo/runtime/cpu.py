@@ -6,7 +6,10 @@ import importlib.util
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # glibc's numbers for them
+# glibc's numbers for them.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+_ARENA_MAX = -8
 
 
 def tune_cpu(*, distributed: bool = False) -> None:

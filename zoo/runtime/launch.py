@@ -63,12 +63,14 @@ def _settings(coordinator: str | None, count: int | None, index: int | None) -> 
         if job is None or job.processes == 1:
             return None
     if job:
-        count, index = job.processes if count is None else count, job.process_id if index is None else index
+        count = job.processes if count is None else count
+        index = job.process_id if index is None else index
     if coordinator is None and job and job.launcher == "ompi" and "OMPI_MCA_orte_hnp_uri" not in os.environ:
         raise ZooError("Open MPI 5 does not say where rank 0 runs. Add --coordinator HOST:PORT, naming its host.")
     if count is None or index is None or (coordinator is None and job is None):
         raise ZooError("Outside Slurm and Open MPI, give all of --coordinator, --num-processes and --process-id.")
-    count, index = check_int("The number of processes", count), check_int("The process id", index, least=0)
+    count = check_int("The number of processes", count)
+    index = check_int("The process id", index, least=0)
     if index >= count:
         raise ZooError(f"Process ids count from 0, so {count} processes have no id {index}.")
     if coordinator is not None and not re.fullmatch(r"[^\s/]+:\d{1,5}", str(coordinator)):

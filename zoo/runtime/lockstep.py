@@ -20,7 +20,10 @@ from zoo.errors import DamagedError, ZooError
 
 T = TypeVar("T")
 
-GO, ENDED, FAILED = 0, -1, -2  # any other vote is a signal's number
+# Any other vote is a signal's number.
+GO = 0
+ENDED = -1
+FAILED = -2
 
 
 class Stopped(BaseException):
@@ -78,13 +81,16 @@ def in_step(items: Iterable[T], signal: Callable[[], int] = lambda: 0, shared: b
     Items are drawn one ahead, so that the vote on the next is queued before the caller's work on this one, and
     reading it never leaves the devices idle.
     """
-    source, shared = iter(items), shared and jax.process_count() > 1
+    source = iter(items)
+    shared = shared and jax.process_count() > 1
 
     def draw() -> tuple[Any, Any]:
         try:
-            item, vote = next(source), signal()
+            item = next(source)
+            vote = signal()
         except StopIteration:
-            item, vote = None, ENDED
+            item = None
+            vote = ENDED
         except (ZooError, OSError) as error:
             item, vote = error, FAILED  # type: ignore[assignment]
         return item, _collect(vote) if shared else [vote]
@@ -100,7 +106,8 @@ def in_step(items: Iterable[T], signal: Callable[[], int] = lambda: 0, shared: b
             return
         if ENDED in votes:
             raise ZooError("Some processes have more batches than others. Fill up the short ones with weights of 0.")
-        ready, (item, ballot) = item, draw()
+        ready = item
+        (item, ballot) = draw()
         yield ready
 
 

@@ -18,7 +18,8 @@ def printable(text: object) -> str:
 @contextlib.contextmanager
 def forgiving_output() -> Iterator[None]:
     """In here, an output that can no longer be written, like a closed pipe or a lost terminal, goes quiet."""
-    out, err = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+    out = _Forgiving(sys.stdout)
+    err = _Forgiving(sys.stderr)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             yield

@@ -78,9 +78,11 @@ def _differing_axes(placement: Placement, stored: Shape) -> set[str | None]:
 
 def fill_resized(model: nnx.Module, saved: Weights, resized: dict[str, Shape]) -> None:
     """Overwrite the first entries of these weights, which have their initial values, with the stored ones."""
-    layout, params = layout_of(model), variables(model)
+    layout = layout_of(model)
+    params = variables(model)
     for path, shape in resized.items():
-        placement, initial = layout.params[path], in_order(layout, {path: values(model)[path]})[path]
+        placement = layout.params[path]
+        initial = in_order(layout, {path: values(model)[path]})[path]
         stored_shape = (padded(shape[0]), *shape[1:]) if traits_of(params[path]).vocab_size else shape
         like = jax.ShapeDtypeStruct(stored_shape, initial.dtype, sharding=_sharding(layout, placement, stored_shape))
         stored = saved.read_weights(model, {path: like})[path]

@@ -29,7 +29,8 @@ class Inputs:
             stated = (getattr(holder, name, None) for holder in (config, model, getattr(model, "config", None)))
             return next((value for value in stated if isinstance(value, int)), None)
 
-        context, image_size = fact("seq_len"), fact("image_size")
+        context = fact("seq_len")
+        image_size = fact("image_size")
         if seq_len and image_size:
             raise ZooError(f"{name} takes images, so a sequence length does not apply.")
         if seq_len and context:

@@ -26,7 +26,8 @@ def look_up(
     source: SourceLike, overrides: Mapping[str, Any], checkpoint: PathLike | None, pretrained: bool, rebuilt: bool
 ) -> tuple[str, Size, Weights | None]:
     """`rebuilt` says that the caller builds the model from the config in a way of its own."""
-    entry, saved = _entry(source), None if checkpoint is None else open_weights(checkpoint)
+    entry = _entry(source)
+    saved = None if checkpoint is None else open_weights(checkpoint)
     if entry and pretrained and saved is None:
         if not entry.pretrained:
             names = ", ".join(name for name, size in MODELS.items() if size.pretrained)

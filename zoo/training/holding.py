@@ -31,9 +31,11 @@ class Holding:
     by_replica: frozenset[str] = frozenset()
 
     def values(self, params: Arrays) -> Arrays:
-        layout, found = self.layout, {}
+        layout = self.layout
+        found = {}
         for path in sorted(self.paths):
-            x, placement = params[path], layout.params[path]
+            x = params[path]
+            placement = layout.params[path]
             if not layout.reshard:
                 wire = None if placement.role.needs_float32 else layout.dtype
                 found[path + VALUE] = gather_ahead(layout, placement, x, wire)

@@ -183,7 +183,8 @@ class _Schedule:
 
     def run(self) -> tuple[Arrays, Sums, Arrays]:
         """p - 1 ticks forward, m both ways, and p - 1 backward."""
-        stages, first = self._stages.count, self._packet(self._params, 0)
+        stages = self._stages.count
+        first = self._packet(self._params, 0)
         no_gradient = jax.tree.map(jnp.zeros_like, first.flow)
         ticks = np.arange(self._microbatches + 2 * stages - 2)
         filling, steady, draining = np.split(ticks, [stages - 1, self._microbatches + stages - 1])

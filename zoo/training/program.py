@@ -174,7 +174,8 @@ class Program:
         return schedule
 
     def _holding(self, frozen: Arrays, params: Arrays, state: Arrays, batch: Batch) -> Holding:
-        layout, paths = self.layout, self._gathered_in_layer
+        layout = self.layout
+        paths = self._gathered_in_layer
         by_replica = _could_reduce_once(layout, self.microbatches) and not self._replicas_run_alone(layout)
         if layout.reshard and layout.param_dtype == "float32" and not by_replica:
             return Holding(layout)

@@ -29,7 +29,8 @@ from zoo.training.updates import join_state, split_state
 
 class Saves:
     def __init__(self, model: nnx.Module) -> None:
-        self.writer, self._model = Writer(open_weights), model
+        self.writer = Writer(open_weights)
+        self._model = model
         self._ours: dict[epath.Path, set[int]] = {}  # by run, the steps that were saved or resumed from
         self._damaged: dict[epath.Path, list[int]] = {}  # by run, the steps that a resume passed over
         self._on_disk: tuple[list[weakref.ref], Any] = ([], None)  # the arrays and data position as last saved
@@ -40,7 +41,8 @@ class Saves:
         """Begin to save in the background. `batches` gives the tokenizer or classes."""
         self.writer.wait()
         run = folders.absolute(path)
-        ours, damaged = self._ours.setdefault(run, set()), self._damaged.get(run, [])
+        ours = self._ours.setdefault(run, set())
+        damaged = self._damaged.get(run, [])
 
         def make_way() -> list[int]:
             for bad in damaged:
@@ -102,7 +104,8 @@ class Saves:
         return restored
 
     def _read(self, saved: Checkpoint, opt_state: Any, batches: Any) -> tuple[int, Any]:
-        model, like = self._model, self._training_state(opt_state)
+        model = self._model
+        like = self._training_state(opt_state)
         if "step" not in saved.meta:
             raise ZooError(f"{saved.path} holds weights only, so there is nothing to resume. Open it with zoo.load.")
         saved.check("weights", weight_shapes(model))
@@ -143,7 +146,8 @@ class Saves:
         self._on_disk = [weakref.ref(x) for x in jax.tree.leaves((values(self._model), opt_state))], position
 
     def _unchanged(self, opt_state: Any, position: Any) -> bool:
-        before, now = self._on_disk[0], jax.tree.leaves((values(self._model), opt_state))
+        before = self._on_disk[0]
+        now = jax.tree.leaves((values(self._model), opt_state))
         return position in (None, self._on_disk[1]) and [id(ref()) for ref in before] == list(map(id, now))
 
     def _training_state(self, opt_state: Any) -> dict[str, Arrays]:

@@ -113,7 +113,8 @@ class Trainer:
         totals: Sums | None = None
         pending: Sums | None = None
         for batch in in_step((self._place(batch, None) for batch in batches), signal, self._layout.spans_hosts):
-            ready, pending = pending, self._measure(*self._arrays(), batch)
+            ready = pending
+            pending = self._measure(*self._arrays(), batch)
             totals = _add(totals, ready)  # one batch late, so that the devices stay busy
         if pending is None:
             raise ZooError("There are no batches to evaluate.")
@@ -134,7 +135,8 @@ class Trainer:
         `keep`, only that many of the latest checkpoints then stay, and the one that was given the lowest `val_loss`.
         """
         position = None if batches is None else resumable(batches).get_state()
-        keep, val_loss = keep and check_int("keep", keep), None if val_loss is None else float(val_loss)
+        keep = keep and check_int("keep", keep)
+        val_loss = None if val_loss is None else float(val_loss)
         self._saves.start(path, self.steps, self.opt_state, batches, position, keep, val_loss=val_loss)
         if wait or not FINISHES_AT_EXIT:
             self.wait()
@@ -167,7 +169,8 @@ class Trainer:
     def _place(self, batch: Batch, microbatches: int | None) -> Batch:
         """The batch on the devices. For evaluation (no `microbatches`), rows that do not divide are not split."""
         batch = as_arrays(batch)
-        rows, sharding = count_rows(batch), self._layout.batch_sharding
+        rows = count_rows(batch)
+        sharding = self._layout.batch_sharding
         if microbatches:
             self._layout.check_batch(rows, microbatches)
         elif rows % self._layout.replicas:

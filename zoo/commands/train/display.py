@@ -25,13 +25,18 @@ LINE_EVERY_S = 10  # where the output is a file or a pipe, which cannot show a b
 
 
 def summary(setup: Setup, trainer: Trainer) -> list[tuple[str, str]]:
-    model, opt_state, options, lora = trainer.model, trainer.opt_state, setup.options, setup.source.lora
-    layout, saved = layout_of(model), setup.source.checkpoint
+    model = trainer.model
+    opt_state = trainer.opt_state
+    options = setup.options
+    lora = setup.source.lora
+    layout = layout_of(model)
+    saved = setup.source.checkpoint
     trained = trainer._trained_count()
     share = f"{trained:,} parameters ({trained / layout.parameters:.1%})" + (
         f", LoRA of rank {lora.rank}" if lora else ""
     )
-    weights, optimizer = bytes_per_device(values(model)), bytes_per_device(opt_state)
+    weights = bytes_per_device(values(model))
+    optimizer = bytes_per_device(opt_state)
     per_replica = options.batch_size // (layout.replicas * options.microbatches)
     rate = f"peak rate {options.lr:g} after {options.warmup} of {options.steps} steps"
     lines = [

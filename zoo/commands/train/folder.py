@@ -27,8 +27,10 @@ class RunFolder:
     """Any process may read it. One writes to it, and only while it has `claimed` it."""
 
     def __init__(self, path: PathLike) -> None:
-        self.name, self.path = os.path.expanduser(path), absolute(path)
-        self._config, self._metrics = self.path / "config.json", self.path / "metrics.jsonl"
+        self.name = os.path.expanduser(path)
+        self.path = absolute(path)
+        self._config = self.path / "config.json"
+        self._metrics = self.path / "metrics.jsonl"
         self._lines: list[str] = []  # in a bucket, all of them
         self._uploaded = 0.0
         self.moved = False  # whether it went away under the live run, and was made anew
@@ -121,7 +123,8 @@ class RunFolder:
         names = {path.name for path in listing(self.path) if not path.name.startswith(".")}
         if not names:
             return None
-        config, steps = read_config(self.path), saved_steps(self.path)
+        config = read_config(self.path)
+        steps = saved_steps(self.path)
         if config is None and not (steps and self._metrics.name in names):
             raise ZooError(f"{self.name} exists and is not a run of `zoo train`. Choose another --out.")
         return config if self.rows() or steps else None

@@ -15,7 +15,9 @@ from etils import epath
 from zoo.checkpoints.folders import is_remote, refresh
 from zoo.errors import ZooError
 
-RENEW_S, EXPIRY_S, SETTLE_S = 10, 35, 2
+RENEW_S = 10
+EXPIRY_S = 35
+SETTLE_S = 2
 
 
 @contextlib.contextmanager
@@ -34,7 +36,8 @@ def locked(folder: epath.Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _lease(folder: epath.Path) -> Iterator[None]:
     """A file that its holder keeps changing. Watching for a change needs no clock that the hosts agree on."""
-    file, holder = folder / ".lease", f"process {os.getpid()} on {socket.gethostname()}, {uuid.uuid4().hex}"
+    file = folder / ".lease"
+    holder = f"process {os.getpid()} on {socket.gethostname()}, {uuid.uuid4().hex}"
 
     def read() -> str | None:
         refresh(file)
@@ -60,7 +63,8 @@ def _lease(folder: epath.Path) -> Iterator[None]:
     watch(read(), EXPIRY_S)
     file.write_text(holder)
     watch(holder, SETTLE_S)  # of two runs that start together, the later write wins
-    released, renewer = threading.Event(), threading.Thread(target=renew, daemon=True)
+    released = threading.Event()
+    renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
         yield

@@ -42,7 +42,8 @@ def train(
 
 
 def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
-    display, folder = Display(quiet), setup.folder
+    display = Display(quiet)
+    folder = setup.folder
     with compilation_cache(), memory.advised(setup), contextlib.ExitStack() as stack:
         stack.callback(setup.batches.close)
         stack.callback(setup.validation.close)
@@ -64,7 +65,9 @@ def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
 
 
 def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
-    model, options, folder = setup.model, setup.options, setup.folder
+    model = setup.model
+    options = setup.options
+    folder = setup.folder
     tx = optimizer(model, options.optimizer, setup.schedule(), weight_decay=options.weight_decay, clip=options.clip)
     make = functools.partial(
         Trainer, model, tx, microbatches=options.microbatches, loss=setup.source.loss, freeze=options.freeze
@@ -97,7 +100,8 @@ def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
 
 def _finish(setup: Setup, trainer: Trainer, display: Display) -> None:
     """A run may have been stopped after its last step, but before its last validation."""
-    folder, step = setup.folder, trainer.steps
+    folder = setup.folder
+    step = trainer.steps
     last = on_first(folder.last_row)
     if last and last["step"] == step and "val_loss" not in last:
         scores = _scores(trainer.evaluate(setup.validation))
@@ -113,13 +117,18 @@ class _Run:
     """The steps of a run. Each choice in here follows from values that all processes share."""
 
     def __init__(self, setup: Setup, trainer: Trainer, display: Display) -> None:
-        self._setup, self._trainer, self._display = setup, trainer, display
+        self._setup = setup
+        self._trainer = trainer
+        self._display = display
         self._position = setup.batches.get_state()  # as of the last step; the batches themselves are ahead of it
-        self._saved, self._overdue = trainer.steps, False
+        self._saved = trainer.steps
+        self._overdue = False
         self._best = on_first(lambda: best(setup.folder.path, trainer.steps))
 
     def to_the_end(self) -> None:
-        setup, trainer, display = self._setup, self._trainer, self._display
+        setup = self._setup
+        trainer = self._trainer
+        display = self._display
         try:
             with contextlib.ExitStack() as stack:
                 self._signal = stack.enter_context(deferred_signals(display.warn))
@@ -135,7 +144,9 @@ class _Run:
         display.say("saved", f"{setup.folder.name}, step {trainer.steps}")
 
     def _take_steps(self, profile: Profile) -> None:
-        options, trainer, log = self._setup.options, self._trainer, self._log
+        options = self._setup.options
+        trainer = self._trainer
+        log = self._log
         batches = in_step(self._draw(), self._signal)
         for step in range(trainer.steps + 1, options.steps + 1):
             with self._keeping_progress():
@@ -151,7 +162,8 @@ class _Run:
             self._stop_if(log.skipped_in_a_row >= options.max_skipped)
 
     def _pause(self, validate: bool, save: bool, last: bool) -> None:
-        log, step = self._log, self._trainer.steps
+        log = self._log
+        step = self._trainer.steps
         with self._keeping_progress():
             scores = _scores(self._trainer._evaluate(self._setup.validation, self._signal)) if validate else {}
         log.write(scores)
@@ -175,7 +187,8 @@ class _Run:
             yield next(batches), batches.get_state()
 
     def _save(self, val_loss: float | None) -> None:
-        setup, trainer = self._setup, self._trainer
+        setup = self._setup
+        trainer = self._trainer
         trainer.wait()
         with together():
             self._log.commit()  # first, so that a checkpoint's steps are all logged
@@ -203,7 +216,8 @@ class _Run:
 
     def _stop_if(self, diverged: bool) -> None:
         if diverged:
-            count, log = self._log.skipped_in_a_row, self._log
+            count = self._log.skipped_in_a_row
+            log = self._log
             self._trainer.wait()
             last = f"The last checkpoint is step {self._saved}" if self._saved else "Nothing was saved"
             raise ZooError(

@@ -17,14 +17,16 @@ from zoo.errors import ZooError
 from zoo.runtime.lockstep import on_first
 
 MOST_AHEAD = 2  # steps that may be queued on the devices, and so must end before a run can stop
-RATE_WINDOW, RATE_AFTER = 50, 4  # steps
+RATE_WINDOW = 50  # steps
+RATE_AFTER = 4  # steps
 
 
 class MetricsLog:
     """Fetches each step's metrics a little late, so that the devices never wait for the host. Process 0 writes."""
 
     def __init__(self, setup: Setup, display: Display, done: int) -> None:
-        self._setup, self._display = setup, display
+        self._setup = setup
+        self._display = display
         self._pending: collections.deque[tuple[int, dict[str, Any]]] = collections.deque()
         self._times: collections.deque[float] = collections.deque(maxlen=RATE_WINDOW)
         self._rows: list[Row] = []
@@ -39,7 +41,8 @@ class MetricsLog:
 
         last = on_first(begin)
         self.step = done  # the last one fetched
-        self.skipped_in_a_row, self._skipped = last.get("skipped", 0), last.get("skipped_total", 0)
+        self.skipped_in_a_row = last.get("skipped", 0)
+        self._skipped = last.get("skipped_total", 0)
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         self._pending.append((step, metrics))
@@ -59,7 +62,8 @@ class MetricsLog:
         self._idle += time.perf_counter() - start
 
     def write(self, last: Mapping[str, float] | None = None) -> None:
-        rows, self._rows = self._rows, []
+        rows = self._rows
+        self._rows = []
         if not rows or self._sinks is None:
             return
         rows[-1].update(last or {})
@@ -107,7 +111,8 @@ class MetricsLog:
         self.step, metrics = self._pending.popleft()
         row = {"step": self.step, **{name: _plain(value) for name, value in jax.device_get(metrics).items()}}
         skipped = bool(row.pop("skipped"))
-        self.skipped_in_a_row, self._skipped = (self.skipped_in_a_row + 1) * skipped, self._skipped + skipped
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * skipped
+        self._skipped = self._skipped + skipped
         row.update({name: n for name, n in (("skipped", self.skipped_in_a_row), ("skipped_total", self._skipped)) if n})
         self._times.append(time.perf_counter() - self._idle)
         if len(self._times) > RATE_AFTER:

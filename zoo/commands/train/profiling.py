@@ -11,12 +11,14 @@ from zoo.commands.train.display import Display
 from zoo.commands.train.metrics import MetricsLog
 from zoo.commands.train.setup import Setup
 
-WARM_UP, TRACED = 2, 3  # steps
+WARM_UP = 2  # steps
+TRACED = 3  # steps
 
 
 class Profile:
     def __init__(self, setup: Setup, done: int, display: Display) -> None:
-        self._folder, self._display = setup.folder, display
+        self._folder = setup.folder
+        self._display = display
         last = min(done + WARM_UP + TRACED, setup.options.steps)
         self._steps = range(max(done, last - TRACED) + 1, last + 1) if setup.options.profile else range(0)
         self._tracing = contextlib.ExitStack()

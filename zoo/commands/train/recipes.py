@@ -11,7 +11,9 @@ from zoo.sources.source import Source
 
 Options = TypeVar("Options", bound=UpdateOptions)
 
-FINE_TUNING_RATE, FINE_TUNING_BATCH = 0.1, 0.25  # of the recipe's
+# As shares of the recipe's.
+FINE_TUNING_RATE = 0.1
+FINE_TUNING_BATCH = 0.25
 FINE_TUNING_LENGTH = 1024
 
 
@@ -22,7 +24,8 @@ def for_training(
     if not source.checkpoint:
         return source, options
     recipe = source.recipe
-    lr, batch_size = recipe.lr * (1 if source.lora else FINE_TUNING_RATE), int(recipe.batch_size * FINE_TUNING_BATCH)
+    lr = recipe.lr * (1 if source.lora else FINE_TUNING_RATE)
+    batch_size = int(recipe.batch_size * FINE_TUNING_BATCH)
     recipe = dataclasses.replace(recipe, lr=lr, batch_size=max(batch_size, min(recipe.batch_size, 8)))
     if options.seq_len is None and getattr(source.config, "seq_len", 0) > FINE_TUNING_LENGTH:
         options = dataclasses.replace(options, seq_len=FINE_TUNING_LENGTH)

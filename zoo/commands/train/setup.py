@@ -33,7 +33,8 @@ from zoo.sources.lookup import SourceLike, is_untrained, name_of, name_of_builde
 from zoo.sources.source import Source
 from zoo.training.trainer import frozen_by
 
-FINE_TUNING_EPOCHS, FINE_TUNING_LEAST_STEPS = 3, 20
+FINE_TUNING_EPOCHS = 3
+FINE_TUNING_LEAST_STEPS = 20
 RECIPE = ("optimizer", "schedule", "cooldown")
 FINAL_RATE = 0.1  # of the peak
 
@@ -71,7 +72,9 @@ class Setup:
         return ("tokens", options.batch_size * options.seq_len) if options.seq_len else ("images", options.batch_size)
 
     def schedule(self) -> optax.Schedule:
-        peak, warmup, steps = self.options.lr, self.options.warmup, self.options.steps
+        peak = self.options.lr
+        warmup = self.options.warmup
+        steps = self.options.steps
         first = peak / (warmup + 1)
         if self.options.schedule == "wsd":
             start = max(warmup, steps - round(self.options.cooldown * steps))
@@ -110,7 +113,9 @@ class Placed(NamedTuple):
 
 def _place(source: Source, options: TrainOptions) -> Placed:
     preset = select(options.preset, hardware_name(jax.devices()))
-    batch_size, microbatches, reason = options.batch_size, options.microbatches or 1, None
+    batch_size = options.batch_size
+    microbatches = options.microbatches or 1
+    reason = None
     if preset == AUTO:
         batch_size = batch_size or source.recipe.batch_for(jax.device_count() * microbatches)
         hardware = Hardware.here(jax.devices(), options.chips)
@@ -139,17 +144,20 @@ def prepare(name: SourceLike, stated: Mapping[str, Any], overrides: Mapping[str,
     if source.checkpoint and absolute(source.checkpoint.path).is_relative_to(folder.path):
         raise ZooError(f"{folder.name} is both SOURCE and --out. Change --out, or repeat the first command.")
 
+    unfit = ""
     try:
-        placed, unfit = _place(source, options), ""  # before the data, which may take long to tokenize
+        placed = _place(source, options)  # before the data, which may take long to tokenize
     except ZooError as error:
         if not (own := kept.options.keys() & PLACEMENT):
             raise
         options = dataclasses.replace(options, **{key: getattr(asked, key) for key in own})
-        placed, unfit = _place(source, options), f"; not its {' or '.join(sorted(own))}: {error}"
+        placed = _place(source, options)
+        unfit = f"; not its {' or '.join(sorted(own))}: {error}"
         kept = kept.without_placement()
     feed = open_feed(source, options, overrides)
     source, model, batch_size, microbatches, reason = placed if feed.source is source else _place(feed.source, options)
-    layout, recipe = layout_of(model), source.recipe
+    layout = layout_of(model)
+    recipe = source.recipe
     batches, validation = feed.batches(layout, batch_size, options.seed)
 
     epochs = max(FINE_TUNING_LEAST_STEPS, -(-FINE_TUNING_EPOCHS * batches.records // batch_size))

@@ -26,7 +26,8 @@ class Sinks:
 
     def __init__(self, folder: RunFolder, options: TrainOptions, done: int, warn: Callable[[str], None]) -> None:
         self._open: dict[str, Sink] = {}
-        self._warn, self._stack = warn, contextlib.ExitStack()
+        self._warn = warn
+        self._stack = contextlib.ExitStack()
         asked = {"TensorBoard": options.tensorboard and _tensorboard, "Weights & Biases": options.wandb and _wandb}
         for name, sink in asked.items():
             try:
@@ -69,7 +70,8 @@ def _tensorboard(folder: RunFolder, options: TrainOptions, done: int) -> Iterato
 def _wandb(folder: RunFolder, options: TrainOptions, done: int) -> Iterator[Sink]:
     import wandb
 
-    config, local = folder.stored or {}, None if is_remote(folder.path) else os.fspath(folder.path)
+    config = folder.stored or {}
+    local = None if is_remote(folder.path) else os.fspath(folder.path)
     settings = {"id": config["id"], "name": folder.path.name, "dir": local, "resume": "allow", "config": config}
     with wandb.init(project=options.wandb, allow_val_change=True, **settings) as run:
         run.define_metric("*", step_metric="step")  # its own step count would drop the steps that a resume repeats
