@@ -149,7 +149,7 @@ def test_rows_are_ranked_and_nothing_is_allocated():
 @pytest.mark.parametrize(
     ("chip", "winner", "loser"),
     [
-        ({"memory_gib": 80, "dcn_gb_s": 0.1}, "hsdp", "fsdp"),  # fsdp gathers its weights over the slow network
+        ({"memory_gib": 80, "dcn_gb_s": 0.1}, "hsdp", "fsdp"),  # fsdp crosses the network for each microbatch
         ({"memory_gib": 8, "dcn_gb_s": 0.1}, "fsdp", "hsdp"),  # but 16 bytes a parameter over 8 chips no longer fit
         ({"memory_gib": 999, "ici_gb_s": 1}, "ddp", "tp"),
     ],
@@ -157,7 +157,8 @@ def test_rows_are_ranked_and_nothing_is_allocated():
 def test_the_ranking_follows_what_the_hardware_lacks(chip, winner, loser):
     chips = {"mine": {**CHIP, **chip}}
     order = [
-        row["preset"] for row in zoo.plan("llama-8b", hardware="8xmine-8", chips=chips, batch_size=256, seq_len=512)
+        row["preset"]
+        for row in zoo.plan("llama-8b", hardware="8xmine-8", chips=chips, batch_size=2048, seq_len=512, microbatches=8)
     ]
     assert order.index(winner) < order.index(loser)
 

@@ -44,7 +44,9 @@ def crossing_axes(mesh, attribute):
 def mesh_for(preset, devices):
     shape = (4, 64, 64, 8)
     return resolve.resolve(
-        preset, {"w": Tensor(shape, ("layers", "embed", "heads", "head_dim"), shape)}, devices=devices
+        preset,
+        {"w": Tensor(shape, ("layers", "embed", "heads", "head_dim"), shape, pipelined=True, ring=True)},
+        devices=devices,
     ).mesh
 
 

@@ -130,10 +130,7 @@ def rebuilds_a_tensor_whole(lowered, capfd):
 
 def test_the_compiler_says_when_layouts_conflict(capfd):
     layout = zoo.layout_of(abstract("dp=2,fsdp=2,tp=2"))
-    before, after = (
-        layout.sharding(jax.P(("dp", "fsdp"), None, "tp")),
-        layout.sharding(jax.P(None, ("tp", "dp"), "fsdp")),
-    )
+    before, after = layout.sharding(jax.P(("dp", "tp"))), layout.sharding(jax.P(None, "tp", "dp"))
     x = jax.ShapeDtypeStruct((8, 8, 8), "float32", sharding=before)
     assert rebuilds_a_tensor_whole(jax.jit(lambda x: x * 2, out_shardings=after).lower(x), capfd)
 

@@ -73,7 +73,7 @@ def _lists(kind: type) -> dict[str, Any]:
 def _for_parser(kind: type, only: Collection[str] | None = None, defaults: dict[str, Any] | None = None) -> type:
     """`kind` with list flags that can be repeated, `only` some of its flags, and other `defaults`."""
     hints = typing.get_type_hints(kind, include_extras=True)
-    repeatable: Any = UseAppendAction[tuple[tuple[str, ...], ...]]
+    repeatable: Any = Annotated[tuple[tuple[str, ...], ...], UseAppendAction]
     fields: dict[str, tuple[Any, Any]] = {
         name: (Annotated[repeatable, *extras], ()) for name, extras in _lists(kind).items()
     }
