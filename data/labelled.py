@@ -17,7 +17,7 @@ from zoo.data import pictures
 from zoo.data.batch import Batch
 from zoo.data.batches import Batches, check_request
 from zoo.data.finding import holds_a_run
-from zoo.errors import ZooError, check_int
+from zoo.errors import ZooError, check_int, unknown
 from zoo.files import PathLike
 from zoo.sharding.layout import Layout
 
@@ -80,17 +80,21 @@ def images(
     crop: bool = True,
     flip: bool = True,
     repeat: bool | None = None,
+    resize: str = "crop",
 ) -> Batches:
     """Global batches of uint8 `inputs` and integer `targets`, from class folders or an .npz file.
 
     `split` and `repeat` are as in `text`; "val" is the `val` folder beside a `train` folder, or else every tenth
-    image. Only repeating batches are cropped and flipped. `image_size` defaults to a Mixer's own.
+    image. Only repeating batches are cropped and flipped. `image_size` defaults to the model's own. `resize` is
+    the field of the model's config.
     """
     check_request(layout, batch_size, split)
+    if resize not in pictures.RESIZES:
+        raise unknown("resize", resize, pictures.RESIZES)
     if image_size is None:
         if not {"patches", "pixels"} <= set(layout.lengths):
             raise ZooError("This model's layout does not tell the size of its images. Pass image_size=.")
-        image_size = math.isqrt(layout.lengths["patches"] * layout.lengths["pixels"] // 3)
+        image_size = math.isqrt(layout.lengths["patches"]) * math.isqrt(layout.lengths["pixels"] // 3)
     check_int("image_size", image_size)
     found = ImageSet.open(source)
     if len(found.classes) > layout.lengths.get("classes", math.inf):
@@ -106,8 +110,10 @@ def images(
             f"batches of {batch_size}. Use more images or a smaller batch."
         )
     order = seed if repeat else None
-    collate = functools.partial(_collate, found, chosen, image_size, order, crop, flip)
+    collate = functools.partial(_collate, found, chosen, image_size, order, crop, flip, resize)
     identity = {"corpus": found.fingerprint(chosen), "image_size": int(image_size), "crop": crop, "flip": flip}
+    if resize != "crop":
+        identity["resize"] = resize
     threads = min(MOST_THREADS, os.cpu_count() or 1)
     return Batches([len(chosen)], collate, layout, batch_size, order, identity, classes=found.classes, threads=threads)
 
@@ -119,13 +125,15 @@ def _collate(
     seed: int | None,
     crop: bool,
     flip: bool,
+    resize: str,
     records: np.ndarray,
     places: list[int],
 ) -> Batch:
     pixels = np.zeros((len(records), size, size, 3), np.uint8)
     for row in np.flatnonzero(records >= 0):
         rng = None if seed is None else np.random.default_rng([seed, places[row]])
-        pixels[row] = pictures.square(pictures.decode(found.items[chosen[records[row]]]), size, rng, crop, flip)
+        image = pictures.decode(found.items[chosen[records[row]]])
+        pixels[row] = pictures.square(image, size, rng, crop, flip, resize)
     batch = {"inputs": pixels, "targets": found.labels[chosen[records]].astype(np.int32)}
     return {**batch, "weights": (records >= 0).astype(np.float32)} if seed is None else batch
 

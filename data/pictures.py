@@ -20,6 +20,11 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", "
 # Pillow hands some other formats to outside programs, which a user's file must never reach.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 MOST_PIXELS = 150_000_000
+RESIZES = {
+    "crop": Image.Resampling.BILINEAR,
+    "stretch": Image.Resampling.BILINEAR,
+    "stretch_bicubic": Image.Resampling.BICUBIC,
+}
 # Of a random crop.
 LEAST_AREA = 0.7
 WIDEST = 4 / 3
@@ -53,19 +58,27 @@ def _rgb(image: Any) -> Image.Image:
 
 
 def square(
-    image: Image.Image, size: int, rng: np.random.Generator | None = None, crop: bool = False, flip: bool = False
+    image: Image.Image,
+    size: int,
+    rng: np.random.Generator | None = None,
+    crop: bool = False,
+    flip: bool = False,
+    resize: str = "crop",
 ) -> np.ndarray:
-    """`[size, size, 3]` uint8: the largest square in the middle, or with `crop` a random box of nearly that area."""
-    width = height = float(min(image.size))
+    """`[size, size, 3]` uint8: the largest square in the middle, or if `resize` stretches, the whole image.
+
+    With `crop` it is a random box of nearly that area.
+    """
+    width, height = (float(min(image.size) if resize == "crop" else side) for side in image.size)
     across = down = 0.5
     if rng is not None and crop:
-        side = width * math.sqrt(rng.uniform(LEAST_AREA, 1))
+        shrink = math.sqrt(rng.uniform(LEAST_AREA, 1))
         stretch = WIDEST ** rng.uniform(-0.5, 0.5)
-        width = min(side * stretch, image.width)
-        height = min(side / stretch, image.height)
+        width = min(width * shrink * stretch, image.width)
+        height = min(height * shrink / stretch, image.height)
         across, down = rng.random(2)
     left = across * (image.width - width)
     top = down * (image.height - height)
     box = (left, top, min(left + width, image.width), min(top + height, image.height))
-    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    pixels = np.asarray(image.resize((size, size), RESIZES[resize], box))
     return pixels[:, ::-1] if rng is not None and flip and rng.random() < 0.5 else pixels

@@ -26,6 +26,7 @@ RULES: Mapping[str, str | None] = {
     "expert": "ep",
     "embed": "fsdp",
     "head_dim": None,
+    "latent": None,
     "positions": None,
     "routes": None,
     "patches": None,

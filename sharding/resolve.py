@@ -131,7 +131,7 @@ def _explicit(preset: Any, tensors: Mapping[str, Tensor], rules: Rules, granules
             _check_stages(max(stage_counts(1, tensors, devices)), chunks, tensors, devices)
         return presets.from_sizes(preset, {"pp": stages, "dp": -1}, options, granules, per_granule)
     if named.split == "cp":
-        _check_context(tensors, any("patches" in tensor.axes for tensor in tensors.values()))
+        _check_context(tensors, _takes_patches(tensors))
     size = max(size for size in split_sizes(named.split, tensors, rules, per_granule) if size <= named.most)
     return Preset(
         {named.inside: -1, named.split: size}, {named.across: -1}, name=preset, **{"zero": named.zero, **options}
@@ -169,11 +169,15 @@ def _check_stages(stages: int, chunks: int, tensors: Mapping[str, Tensor], devic
         )
 
 
+def _takes_patches(tensors: Mapping[str, Tensor]) -> bool:
+    return any("patches" in tensor.axes for tensor in tensors.values())
+
+
 def _check_context(tensors: Mapping[str, Tensor], asked: bool) -> None:
-    if asked and not _lengths("head_dim", tensors):
+    if asked and (not _lengths("head_dim", tensors) or (_takes_patches(tensors) and not _has_ring(tensors))):
         raise ZooError(
-            "cp splits the sequence by ring attention, and this model has no attention layer of the zoo's. "
-            "A Mixer's token MLP needs all patches at once. Use tp or fsdp."
+            "cp splits the sequence by ring attention, and this model has no attention layer of the zoo's that is "
+            "causal. An image model needs all its patches at once. Use tp or fsdp."
         )
 
 

@@ -21,15 +21,22 @@ class Role(enum.StrEnum):
     BIAS = "bias"
     ROUTER = "router"
     ADAPTER = "adapter"
+    OFFSET = "offset"  # added to scores: attention's sinks, or a router's bias
+    BALANCE = "balance"  # a bias on a router's choice, which the trainer moves by the load and not by the optimizer
 
     @property
     def decays(self) -> bool:
-        return self not in (Role.NORM, Role.BIAS)
+        return self not in (Role.NORM, Role.BIAS, Role.OFFSET, Role.BALANCE)
 
     @property
     def needs_float32(self) -> bool:
         """Whether its layer uses it in float32, whatever the compute type."""
-        return self in (Role.NORM, Role.ROUTER, Role.POSITIONS)
+        return self in (Role.NORM, Role.ROUTER, Role.POSITIONS, Role.OFFSET, Role.BALANCE)
+
+    @property
+    def narrows(self) -> bool:
+        """Whether `param_dtype` applies. A balancing bias's steps are too small for bfloat16, and it has no master."""
+        return self is not Role.BALANCE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Traits:
     pipelined: bool = True  # whether pp cuts its `layers` axis, if it has one
     ring: bool = False  # its layer splits the sequence under cp
     frozen: bool = False
+    balance_rate: float = 0.0  # how far a step moves a balancing bias
     adapter_std: float | None = None  # of a LoRA factor's initial values
     adapter_layers: tuple[int, ...] | None = None  # the only layers in which that factor is not zero
 

@@ -65,7 +65,7 @@ def abstract_model(factory: Callable[[], M], preset: PresetLike, **options: Any)
             )
     for path, variable in variables(model).items():
         settle(variable, layout, layout.params.get(path))
-        if path in params and variable.dtype == "float32":
+        if path in params and variable.dtype == "float32" and layout.params[path].role.narrows:
             variable.set_raw_value(variable.get_raw_value().update(dtype=jnp.dtype(layout.param_dtype)))
     model.eval()
     return model

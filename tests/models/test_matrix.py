@@ -27,6 +27,17 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+OUR_YARN = {"rope_scaling": "yarn", "rope_factor": 4.0, "rope_original_len": 16}
+# The tests' rows of 16 tokens, and their generation from 7 to 19, pass its original length.
+LONGROPE = {"original_max_position_embeddings": 12, "partial_rotary_factor": 0.75}
+LONGROPE["rope_scaling"] = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.5, 3.0, 9.0]}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3}
+DEEPSEEK = {**SHAPE, "num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 12}
+DEEPSEEK |= {"q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 7}
+DEEPSEEK |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+NEOX = {key: value for key, value in SHAPE.items() if key != "num_key_value_heads"} | {"hidden_size": 64}
 MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2}
 
 
@@ -37,12 +48,19 @@ class Row:
     size: str
     fields: dict = dataclasses.field(default_factory=dict)
     theirs: tuple = ()
+    new_parts: bool = False  # it has a layer, or a kind of stack, that no earlier row has
+    atol: float = 1e-5  # of the logits; the docs promise 1e-4
 
 
 ROWS = {
     "gpt2": Row(
         "gpt-nano",
         theirs=({"vocab_size": 200, "n_positions": 64, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": None},),
+        new_parts=True,
+    ),
+    "gpt_neox": Row(
+        "pythia-nano",
+        theirs=(NEOX, {**NEOX, "use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5}),
     ),
     "llama": Row(
         "llama-nano",
@@ -50,16 +68,44 @@ ROWS = {
         (
             {**SHAPE, "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3}},
             {**SHAPE, "head_dim": 12, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+            {**SHAPE, "attention_bias": True, "rope_parameters": YARN},
         ),
     ),
-    "mixtral": Row("moe-nano", theirs=(SHAPE, {**SHAPE, "save_original_format": False})),
+    "mistral": Row("mistral-nano", {"window": 5}, ({**SHAPE, "sliding_window": 5, "head_dim": 12},)),
+    "mixtral": Row("moe-nano", theirs=(SHAPE, {**SHAPE, "save_original_format": False}), new_parts=True),
+    "qwen2": Row("qwen2-nano", OUR_YARN, ({**SHAPE, **WINDOW, "max_window_layers": 3},)),
     "qwen3": Row(
         "qwen3-nano",
         {"head_dim": 12, "window": 5, "window_pattern": "GL"},
         (
             {**SHAPE, "head_dim": 12, "tie_word_embeddings": True},
-            {**SHAPE, "head_dim": 8, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+            {**SHAPE, "head_dim": 8, **WINDOW, "max_window_layers": 1, "attention_bias": True},
         ),
+    ),
+    "qwen3_moe": Row(
+        "qwen3-moe-nano",
+        {"layers": 5, "head_dim": 12, "expert_width": 8, "dense_layers": [4], "renormalize": False},
+        (
+            {**SHAPE, **EXPERTS, "head_dim": 12, "moe_intermediate_size": 8, "norm_topk_prob": True},
+            {
+                **SHAPE,
+                **EXPERTS,
+                **WINDOW,
+                "moe_intermediate_size": 8,
+                "decoder_sparse_step": 2,
+                "mlp_only_layers": [1],
+            },
+        ),
+    ),
+    "gemma2": Row(
+        "gemma2-nano",
+        {"window": 11, "window_pattern": "LLG", "attention_softcap": 0.5, "logit_softcap": 2.0},
+        (
+            {**SHAPE, "head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 5, "num_hidden_layers": 5}
+            | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+        ),
+        atol=1e-4,
+        new_parts=True,
     ),
     "gemma3": Row(
         "gemma3-nano",
@@ -68,17 +114,53 @@ ROWS = {
             {**SHAPE, "head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 5, "num_hidden_layers": 7}
             | {"rope_parameters": GEMMA_ROPE},
         ),
+        atol=1e-4,
+    ),
+    "olmo2": Row("olmo2-nano", theirs=(SHAPE,)),
+    "olmoe": Row("olmoe-nano", {"clip_qkv": 0.3}, ({**SHAPE, **EXPERTS, "clip_qkv": 0.3},), new_parts=True),
+    "phi3": Row(
+        "phi3-nano",
+        {"short_factors": [1.0, 1.5, 2.0], "long_factors": [1.5, 3.0, 9.0], "rope_original_len": 8, "head_dim": 8},
+        ({**SHAPE, "sliding_window": 5}, {**SHAPE, **LONGROPE}),
+    ),
+    "smollm3": Row(
+        "smollm3-nano",
+        {"rope_pattern": "RRN"},
+        ({**SHAPE, **WINDOW, "num_hidden_layers": 6, "no_rope_layer_interval": 4},),
+    ),
+    "deepseek_v3": Row(
+        "deepseek-nano",
+        {"layers": 5, "kv_rank": 12, "query_rank": 20, "rotary_dim": 4, "value_dim": 6, "expert_width": 8}
+        | {**OUR_YARN, "yarn_softmax": 1.0},
+        (
+            {**DEEPSEEK, "rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.7}},
+            {**DEEPSEEK, "q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_shared_experts": 2}
+            | {"norm_topk_prob": False, "save_original_format": False},
+        ),
+        new_parts=True,
+    ),
+    "gpt_oss": Row(
+        "gpt-oss-nano",
+        {"window": 5, "window_pattern": "LLG", "gate_limit": 0.3},
+        (
+            {**SHAPE, "head_dim": 12, "num_hidden_layers": 3, "sliding_window": 5, "num_local_experts": 8}
+            | {"swiglu_limit": 0.3, "rope_parameters": {**YARN, "truncate": False}},
+        ),
+        new_parts=True,
     ),
     "granite": Row("granite-nano", theirs=({**SHAPE, **MULTIPLIERS},)),  # from docs/architectures.md
     "mixer": Row("mixer-nano"),  # hub/test_references.py compares it with timm
+    "vit": Row("vit-nano", new_parts=True),  # and this with transformers
 }
-DECODERS = [name for name in ROWS if name != "mixer"]
-# Between them: every mesh axis, every pipeline schedule, scanned and unrolled, and each remat policy.
+DECODERS = [name for name in ROWS if name not in ("mixer", "vit")]
+WITH_EXPERTS = ("mixtral", "qwen3_moe", "olmoe", "deepseek_v3", "gpt_oss")
+# Between them: every mesh axis, every pipeline schedule, scanned and unrolled, and each remat policy. A row without new
+# parts takes every other one.
 LAYOUTS = {
-    "dp=2,fsdp=2,tp=2,zero=1": "none",
     "pp=2,ep=2,fsdp=2,schedule=1f1b": "full",
-    "pp=2,dp=4,zero=2,schedule=interleaved": "matmuls",
+    "dp=2,fsdp=2,tp=2,zero=1": "none",
     "pp=2,cp=2,tp=2": "none",
+    "pp=2,dp=4,zero=2,schedule=interleaved": "matmuls",
 }
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -126,7 +208,7 @@ def test_logits_gradients_greedy_tokens_and_the_round_trip_are_transformers(name
     ids = torch.tensor(batch["inputs"]).long()
     reopened = their_model(tmp_path / "same", attn_implementation="eager")
     np.testing.assert_array_equal(reopened(ids).logits.detach(), theirs(ids).logits.detach())
-    compare(model, theirs, batch, lambda model: model(ids).logits, their_model, tmp_path / "out")
+    compare(model, theirs, batch, lambda model: model(ids).logits, their_model, tmp_path / "out", ROWS[name].atol)
 
 
 @functools.cache
@@ -139,7 +221,7 @@ def on_one_device(name):
     [
         (name, preset) if (name, preset) == ("gemma3", "pp=2,ep=2,fsdp=2,schedule=1f1b") else slow(name, preset)
         for name in ROWS
-        for preset in LAYOUTS
+        for preset in list(LAYOUTS)[:: 1 if ROWS[name].new_parts else 2]
         if name in DECODERS or "cp" not in preset
     ],
 )
@@ -175,7 +257,7 @@ def test_an_export_and_a_checkpoint_load_as_the_same_model(name, tmp_path):
     imported = zoo.load(tmp_path / "exported", "hybrid")
     zoo.save(imported, tmp_path / "saved")
     again = zoo.load(tmp_path / "saved", devices=jax.devices()[:1])
-    assert again.spec == model.spec
+    assert again.spec == model.config.override(model.config.for_fine_tuning()).spec()
     for path, x in weights_of(model).items():
         rows = slice(200) if path.endswith(("embedding/table", "head/table")) else slice(None)
         np.testing.assert_array_equal(weights_of(again)[path][rows], x[rows])
@@ -191,10 +273,11 @@ def test_the_plan_counts_what_the_trainer_holds(name):
     assert row["state_bytes"] == bytes_per_device((values(model), trainer.opt_state))
 
 
-@pytest.mark.parametrize("name", only_fast([name for name in DECODERS if name != "mixtral"], "gemma3"))
+@pytest.mark.parametrize("name", only_fast([name for name in DECODERS if name not in WITH_EXPERTS], "gemma3"))
 def test_the_plan_counts_the_traced_steps_products_and_traffic(name):
     """Experts are left out: their loops go by the routing, so a trace does not show how often they run."""
     size, fields = ROWS[name].size, {**ROWS[name].fields, "width": 1024, "mlp_width": 2048, "head_dim": 256}
+    fields = {name: value for name, value in fields.items() if not name.endswith("_factors")}
     model = abstract("ddp", 1, name=size, **fields)
     products = [(e, trips) for e, trips in equations(traced_step(model, 2)) if e.primitive.name == "dot_general"]
     flops = sum(

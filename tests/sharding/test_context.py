@@ -14,7 +14,7 @@ from zoo.layers import ring
 
 @pytest.mark.parametrize(("devices", "packed"), [(3, False), (4, True)])
 def test_ring_attention_is_plain_attention_both_ways(devices, packed, monkeypatch):
-    monkeypatch.setattr(ring, "RING_TILE", 2)
+    monkeypatch.setattr(ring, "TILE", 2)
     q, k, v, dy, segments = attention_inputs(48, packed)
     mesh, spec = jax.sharding.Mesh(jax.devices()[:devices], "cp"), jax.P(None, "cp")
 

@@ -29,7 +29,9 @@ def abstract(preset="ddp", devices=None, dtype=None, name="gpt-nano", build=None
 
 def tiny(preset="ddp", devices=None, name="gpt-nano", **config):
     """A tiny model with random weights and biases, the same under every preset."""
-    shape = TINY_MIXER if name == "mixer-nano" else TINY if name == "gpt-nano" else {**TINY, "mlp_width": 24}
+    shape = (
+        TINY_MIXER if name in ("mixer-nano", "vit-nano") else TINY if name == "gpt-nano" else {**TINY, "mlp_width": 24}
+    )
     model = abstract(preset, devices, name=name, **{**shape, **config})
     # Filling it from NumPy saves compiling an initialiser for each preset.
     random = {

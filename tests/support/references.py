@@ -16,6 +16,9 @@ def randomised(model):
     with torch.no_grad():
         for x in model.parameters():
             x.normal_(0, 0.2)
+        for name, x in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                x.normal_(0, 0.2)
     return model.eval()
 
 
@@ -37,7 +40,7 @@ def their_logits(model, ids):
         return model(torch.tensor(ids).long()).logits.numpy()
 
 
-def compare(model, theirs, batch, forward, reopen, folder):
+def compare(model, theirs, batch, forward, reopen, folder, atol=1e-5):
     """Our gradients reach their names by being exported as if they were weights."""
     import torch
 
@@ -47,9 +50,9 @@ def compare(model, theirs, batch, forward, reopen, folder):
     )
     loss = (losses * torch.tensor(batch["weights"])).sum() / batch["weights"].sum()
     loss.backward()
-    np.testing.assert_allclose(model(batch["inputs"]), logits.detach(), atol=1e-5)
+    np.testing.assert_allclose(model(batch["inputs"]), logits.detach(), atol=atol)
     our_loss, grads = gradients(model, batch)
-    assign(model, {path: jax.device_put(grads[path], x.sharding) for path, x in values(model).items()})
+    assign(model, {path: jax.device_put(grads[path], values(model)[path].sharding) for path in grads})
     zoo.export(model, folder)
     got = {name: x.detach().numpy() for name, x in reopen(folder).named_parameters()}
     assert_same_gradients((our_loss, got), (loss.item(), {n: x.grad.numpy() for n, x in theirs.named_parameters()}))

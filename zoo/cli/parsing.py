@@ -73,13 +73,15 @@ def _lists(kind: type) -> dict[str, Any]:
 def _for_parser(kind: type, only: Collection[str] | None = None, defaults: dict[str, Any] | None = None) -> type:
     """`kind` with list flags that can be repeated, `only` some of its flags, and other `defaults`."""
     hints = typing.get_type_hints(kind, include_extras=True)
-    repeatable: Any = Annotated[tuple[tuple[str, ...], ...], UseAppendAction]
+    repeatable: Any = tuple[tuple[str, ...], ...]
     fields: dict[str, tuple[Any, Any]] = {
-        name: (Annotated[repeatable, *extras], ()) for name, extras in _lists(kind).items()
+        name: (Annotated[repeatable, UseAppendAction, *extras], ()) for name, extras in _lists(kind).items()
     }
     fields |= {name: (hints[name], value) for name, value in (defaults or {}).items()}
     if only is not None:
-        fields |= {field.name: (Suppress[Any], None) for field in dataclasses.fields(kind) if field.name not in only}
+        fields |= {
+            field.name: (Annotated[Any, Suppress], None) for field in dataclasses.fields(kind) if field.name not in only
+        }
     return dataclasses.make_dataclass(
         kind.__name__,
         [(name, hint, dataclasses.field(default=default)) for name, (hint, default) in fields.items()],

@@ -60,6 +60,8 @@ def filled(source: Source, preset: PresetLike, seed: int = 0, **options: Any) ->
     model = abstract(source, preset, **options)
     if source.fresh:
         warnings.warn(f"{source.name} has other classes, so its head is replaced by a new one.", stacklevel=3)
+    for note in source.left_out():
+        warnings.warn(f"From {source.name}, {note}.", stacklevel=3)
     if source.warm_start and (notes := source.fit(model).notes(model)):
         warnings.warn(
             f"Warm start from {source.checkpoint and source.checkpoint.path}: {'; '.join(notes)}.", stacklevel=3

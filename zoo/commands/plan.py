@@ -35,7 +35,7 @@ def plan(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options:
     if asked.compile:
         check_compiler(hardware)
     preset = presets.select(asked.preset, f"{hardware.chip.platform} {hardware.chip.target} {hardware.name}")
-    found, asked = for_training(source, asked.following(preset), set or {})
+    found, asked = for_training(source, asked.following(preset), set or {}, only_planned=True)
     found, preset = follow(found, preset)
     step = step_for(found, asked)
     ranks = preset is None or preset == presets.AUTO

@@ -32,10 +32,11 @@ def predict(
     check_int("top", top)
     paths = [images] if isinstance(images, str | os.PathLike) else list(images)
     found = Source.find(source, {}, checkpoint)
-    size = found.inputs().image_size
+    inputs = found.inputs()
+    size = inputs.image_size
     if not size or not found.checkpoint or not paths:
         raise ZooError("predict needs the run or checkpoint of an image model, and at least one image file.")
-    pixels = np.stack([pictures.square(pictures.decode(path), size) for path in paths])
+    pixels = np.stack([pictures.square(pictures.decode(path), size, resize=inputs.resize) for path in paths])
     model = found.fill(abstract(found, preset))
     logits = [global_to_host(model(pixels[start : start + BATCH])) for start in range(0, len(paths), BATCH)]
     probabilities = np.asarray(jax.nn.softmax(np.concatenate(logits).astype(np.float32)))

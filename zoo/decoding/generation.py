@@ -19,6 +19,7 @@ from zoo.decoding.uncached import UncachedDecoding, cache_obstacle
 from zoo.errors import ZooError, check_int, check_seed
 from zoo.files import PathLike
 from zoo.models.changes import has_only_tested_parts
+from zoo.models.decoder import Decoder
 from zoo.models.provenance import provenance_of
 from zoo.runtime.lockstep import exchange
 from zoo.sharding.variables import layout_of
@@ -80,7 +81,8 @@ def generate(
     ]
     settings = Settings(layout, sampler, tuple(stops), known)
     decoding = _decoding(model, settings, seed, context, longest=max(map(len, rows)) + max_new_tokens)
-    _fill(decoding, settings, outputs, context, max_new_tokens, stream)
+    limits = [n for n in model.spec.cache_limits() if n < context] if isinstance(model, Decoder) else []
+    _fill(decoding, settings, outputs, [*limits, context], max_new_tokens, stream)
     return outputs[0].result() if single else [output.result() for output in outputs]
 
 
@@ -110,7 +112,15 @@ class _Output:
         self.ended = False
         self._tokenizer = tokenizer
         self._sent = 0
+        self._forgotten = 0
         self.new: list[int] = []
+
+    def window(self, context: int) -> list[int]:
+        """What the model is to read. A row that has filled its context starts again from the latter half of it."""
+        tokens = self.prompt + self.new
+        if len(tokens) - self._forgotten > context:
+            self._forgotten = len(tokens) - (context + 2) // 2
+        return tokens[self._forgotten :]
 
     def result(self) -> Any:
         if self._tokenizer is None:
@@ -128,13 +138,15 @@ class _Output:
         return piece
 
 
-def _fill(decoding: Decoding, settings: Settings, outputs: list[_Output], context: int, most: int, stream: Any) -> None:
-    """A row that has filled the model's context starts again from the latter half of it."""
+def _fill(
+    decoding: Decoding, settings: Settings, outputs: list[_Output], limits: list[int], most: int, stream: Any
+) -> None:
+    """A row is read anew whenever it passes one of the `limits` on its length. The last is the model's context."""
     stops = settings.stops
     stride = 1 if any(exchange(bool(stream), settings.layout.spans_hosts)) else None
     while most and not all(output.ended for output in outputs):
-        windows = [(o.prompt + o.new)[-(context + 1) // 2 :] if o.new else o.prompt for o in outputs]
-        room = [context + 1 - len(window) for window in windows]
+        windows = [output.window(limits[-1]) for output in outputs]
+        room = [min(limit for limit in limits if limit >= len(window)) + 1 - len(window) for window in windows]
         budgets = [0 if o.ended else min(most - len(o.new), n) for o, n in zip(outputs, room, strict=True)]
         for pieces in decoding.run(windows, budgets, [len(o.new) for o in outputs], stride):
             for row, (output, piece) in enumerate(zip(outputs, pieces, strict=True)):

@@ -46,7 +46,8 @@ def export(model: Any, path: PathLike, *, dtype: Any = None, tokenizer: PathLike
         raise ZooError(f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, more than this model knows.")
     types = _types(model, table, dtype)
     takes_images = isinstance(model.config, ImageConfig)
-    files = {"config.json": config} if takes_images else _decoder_files(config, original, types, tokenizer)
+    beside = {name: config.pop(name) for name in list(config) if name.endswith(".json")}
+    files = beside | ({"config.json": config} if takes_images else _decoder_files(config, original, types, tokenizer))
     tensors = _tensors(model, table, types)
     with together(layout.spans_hosts):
         try:
@@ -71,7 +72,8 @@ def check_target(path: PathLike, dtype: Any, shared: bool = True) -> Path:
 def _types(model: Any, table: list[Link], asked: Any) -> dict[str, Any]:
     stored = model.provenance.original.get("types", {})
     params = values(model, nnx.Param)
-    types = {link.name: jnp.dtype(asked or stored.get(link.name, "float32")) for link in table}
+    usual = max(set(stored.values()), key=list(stored.values()).count, default="float32")  # for renamed tensors
+    types = {link.name: jnp.dtype(asked or stored.get(link.name, usual)) for link in table}
     narrow = {path: types[link.name] for link in table for path in link.paths if types[link.name].itemsize < 4}
 
     def exact(params: Mapping[str, jax.Array]) -> jax.Array:

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from zoo.checkpoints.reader import check_shapes, weight_shapes
 from zoo.data.download import TOKENIZER_FILES, download
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
-from zoo.hub.tensors import INDEX, SINGLE, TYPES, Stored, open_files, read_json, weight_files
+from zoo.hub.tensors import INDEX, SINGLE, Stored, open_files, read_json, weight_files
+from zoo.hub.widening import check_quantization, widened
 from zoo.models.changes import blueprint_tensors
+from zoo.models.classifier import Classifier
 from zoo.models.config import Config, ImageConfig
 from zoo.models.links import Link, Shapes
 from zoo.models.mapping import HubMapping
@@ -32,14 +35,17 @@ NO_PICKLES = "Pickled weights (.bin, .pt) can run code, so they are never read: 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A model whose config and tensor headers have been read. `address` opens these very weights again."""
+    """A model whose config has been read. `address` opens these very weights again.
+
+    The weights, which may take an hour to download, are opened only when they are needed.
+    """
 
     path: Path
     address: str
     mapping: HubMapping
     config: Config
     theirs: dict[str, Any]  # its config.json
-    tensors: dict[str, Stored]
+    open_tensors: Callable[[], dict[str, Stored]]
 
     @staticmethod
     def is_at(source: str) -> bool:
@@ -73,18 +79,37 @@ class Pretrained:
                 download(address[3:], [file.name for file in files], progress=True)
             if path.suffix.lower() in PICKLES or not (files[0].exists() or (folder / INDEX).exists()):
                 raise ZooError(f"it has no {SINGLE}. {NO_PICKLES}")
-            return open_files(files)
+            return widened(open_files(files), theirs.get("quantization_config"))
 
         try:
             mapping, config_type = _mapping_for(theirs)
-            # Before the weights, which may take an hour to download, unless the mapping needs them.
+            check_quantization(theirs.get("quantization_config"))
+            if remote and mapping.beside:
+                download(address[3:], mapping.beside)
+            theirs |= {name: read_json(folder / name) for name in mapping.beside if (folder / name).exists()}
             config = mapping.read_config(config_type, theirs, lambda: {n: x.shape for n, x in tensors().items()})
-            weights = {
-                name: x for name, x in tensors().items() if not (mapping.buffers and mapping.buffers.fullmatch(name))
-            }
         except ZooError as error:
             raise ZooError(f"Cannot load {source}: {error}") from None
-        return cls(path, address, mapping, config, theirs, weights)
+        return cls(path, address, mapping, config, theirs, tensors)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """Those of the model itself."""
+        try:
+            found = self.open_tensors()
+        except ZooError as error:
+            raise ZooError(f"Cannot load {self.address}: {error}") from None
+        others = [self.mapping.buffers, *map(re.compile, self.mapping.left_out(self.config).values())]
+        return {name: x for name, x in found.items() if not any(other and other.fullmatch(name) for other in others)}
+
+    def left_out(self) -> list[str]:
+        others = self.open_tensors().keys() - self.tensors.keys()
+        notes = []
+        for what, pattern in self.mapping.left_out(self.config).items():
+            count = sum(math.prod(self.open_tensors()[name].shape) for name in others if re.fullmatch(pattern, name))
+            if count:
+                notes.append(f"{what} is left out ({count:,} parameters)")
+        return notes
 
     def tokenizer(self) -> Tokenizer | None:
         folder = self._folder
@@ -93,9 +118,8 @@ class Pretrained:
         return dataclasses.replace(Tokenizer.load(folder), name=self.address.partition("@")[0].removeprefix("hf:"))
 
     def classes(self) -> tuple[str, ...] | None:
-        names = self.theirs.get("label_names")
-        fits = isinstance(self.config, ImageConfig) and isinstance(names, list) and len(names) == self.config.classes
-        return tuple(map(str, names or ())) if fits else None
+        names = tuple(map(str, self.mapping.classes(self.theirs) or ()))
+        return names if isinstance(self.config, ImageConfig) and len(names) == self.config.classes else None
 
     def provenance(self) -> Provenance:
         generation = self._folder / "generation_config.json"
@@ -108,7 +132,8 @@ class Pretrained:
         return Provenance.of(self.address, original, self.classes())
 
     def config_fields(self) -> dict[str, Any]:
-        return self.config.fields()
+        headless = self.mapping.classes(self.theirs) == ()
+        return self.config.fields() | ({"classes": 0} if headless else {})
 
     def shapes(self, model: Any) -> Shapes:
         """Files that do not fit their own config are refused here."""
@@ -121,7 +146,7 @@ class Pretrained:
         check_shapes(self.address, "files", found, {link.name: link.shape(shapes) for link in table})
         for name in found:
             dtype = self.tensors[name].dtype
-            if dtype not in (known.name for known in TYPES.values()):
+            if not self.tensors[name].is_float:
                 raise ZooError(f"{name} in {self.address} is {dtype}. Only float32, bfloat16 and float16 are read.")
         return shapes
 
@@ -138,6 +163,8 @@ class Pretrained:
     def _shapes(self, model: Any) -> Shapes:
         """Its config's. A model with a head of its own may also take the one that tied files sometimes hold."""
         shapes = {path: tensor.unpadded for path, tensor in blueprint_tensors(self.config).items()}
+        if self.mapping.classes(self.theirs) == ():
+            return {path: shape for path, shape in shapes.items() if path not in Classifier.class_head}
         has_head = any(link.paths == ("head/table",) and link.name in self.tensors for link in self._links)
         if has_head and "head/table" in weight_shapes(model):
             shapes.setdefault("head/table", shapes["embedding/table"])

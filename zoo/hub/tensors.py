@@ -20,6 +20,7 @@ from zoo.errors import ZooError
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(ml_dtypes.bfloat16)}
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 SHARD_BYTES = 5 * 10**9
 
 
@@ -28,6 +29,10 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[tuple[slice, ...]], np.ndarray]  # no slices give all of it
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in (known.name for known in TYPES.values())
 
 
 def read_json(file: Path) -> dict:
@@ -74,10 +79,26 @@ def _open_safetensors(file: Path) -> dict[str, Stored]:
         with file.open("rb") as raw:
             check_genuine(file, raw.read(512))
         raise ZooError(f"{file} is truncated, or not safetensors ({error}).") from None
-    return {
+    found = {
         name: Stored(shape, TYPES[dtype].name if dtype in TYPES else dtype, partial(read, name))
         for name, (shape, dtype) in about.items()
     }
+    return found | _fp8_tensors(file, [name for name, tensor in found.items() if tensor.dtype == "F8_E4M3"])
+
+
+def _fp8_tensors(file: Path, names: list[str]) -> dict[str, Stored]:
+    """safetensors has checked the file, but gives FP8 only to PyTorch."""
+    if not names:
+        return {}
+    with file.open("rb") as raw:
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        start = raw.tell()
+
+    def read(name: str, box: tuple[slice, ...]) -> np.ndarray:
+        offset = start + header[name]["data_offsets"][0]
+        return np.array(np.memmap(file, FP8, "r", offset, tuple(header[name]["shape"]))[box])
+
+    return {name: Stored(tuple(header[name]["shape"]), FP8.name, partial(read, name)) for name in names}
 
 
 def _open_npz(file: Path) -> dict[str, Stored]:

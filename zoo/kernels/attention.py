@@ -1,4 +1,4 @@
-"""Attention on one device: a plain form, cuDNN's flash kernel and the TPU's splash kernel."""
+"""Attention on one device: a plain form, cuDNN's flash kernel, the TPU's splash kernel, and the choice among them."""
 
 import functools
 from collections.abc import Callable
@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from zoo.errors import ZooError
 from zoo.kernels.masks import CAUSAL, Mask, plain_blocks
-
-Heads = Float[Array, "batch seq heads head_dim"]
-Segments = Int[Array, "batch seq"] | None
+from zoo.kernels.tiled import Heads, Segments, Sinks, capped, scaled, tiled
 
 
 def positions(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
@@ -25,8 +23,17 @@ def positions(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
     return index - lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
 
 
-def scaled(q: Heads, scale: float | None) -> Heads:
-    return q * (q.shape[-1] ** -0.5 if scale is None else scale)
+def document_lengths(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
+    """For each position, the length of the segment that it is in."""
+    backwards = None if segments is None else segments[:, ::-1]
+    return positions(seq, segments) + 1 + positions(seq, backwards)[:, ::-1]
+
+
+def probabilities(scores: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """The softmax over the last dimension. `sinks` broadcast against the others, and take their share."""
+    if sinks is None:
+        return _softmax(scores)
+    return _softmax(jnp.concatenate([scores, jnp.broadcast_to(sinks, scores.shape[:-1])[..., None]], -1))[..., :-1]
 
 
 def _visible(mask: Mask, segments: Segments, queries: range, keys: range) -> Bool[Array, "#batch 1 queries keys"]:
@@ -50,6 +57,8 @@ def plain(
     *,
     mask: Mask = CAUSAL,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Sinks = None,
 ) -> Heads:
     """Each block of queries meets only the stretch of keys that it may see, which skips most of what is masked.
 
@@ -63,7 +72,8 @@ def plain(
         rows = slice(queries.start, queries.stop)
         columns = slice(keys.start, keys.stop)
         scores = jnp.einsum("bhqd,bhkd->bhqk", q[:, :, rows], k[:, :, columns], preferred_element_type=jnp.float32)
-        probs = _softmax(jnp.where(_visible(mask, segments, queries, keys), scores, -jnp.inf)).astype(v.dtype)
+        scores = jnp.where(_visible(mask, segments, queries, keys), capped(scores, softcap), -jnp.inf)
+        probs = probabilities(scores, None if sinks is None else sinks[:, None]).astype(v.dtype)
         if keep is not None:
             probs = jnp.where(keep[:, :, rows, columns], probs, 0)
         outputs.append(jnp.einsum("bhqk,bhkd->bhqd", probs, v[:, :, columns]))
@@ -83,6 +93,10 @@ def cudnn(
     q: Heads, k: Heads, v: Heads, segments: Segments, *, mask: Mask = CAUSAL, scale: float | None = None
 ) -> Heads:
     seq = q.shape[1]
+    narrower = q.shape[-1] - v.shape[-1]
+    if narrower:  # JAX wants the values as wide as the keys
+        v = jnp.pad(v, [(0, 0)] * 3 + [(0, narrower)])
+        return cudnn(q, k, v, segments, mask=mask, scale=scale)[..., :-narrower]
     attend = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=mask.causal, implementation="cudnn")
     if segments is not None:  # cuDNN takes a mask only at full length in both sequence dimensions
         return attend(q, k, v, mask=_visible(mask, segments, range(seq), range(seq)))
@@ -97,6 +111,8 @@ def splash(
     *,
     mask: Mask = CAUSAL,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Sinks = None,
     interpret: bool = False,
 ) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as sa
@@ -112,21 +128,27 @@ def splash(
         sa.MultiHeadMask([theirs] * heads),
         block_sizes=sa.BlockSizes(**dict.fromkeys(blocks, block)),  # type: ignore[arg-type]
         residual_checkpoint_name="attention",
+        attn_logits_soft_cap=softcap,
         interpret=interpret,
     )
     ids = None if segments is None else sa.SegmentIds(segments, segments)
-    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (scaled(q, scale), k, v)), ids).swapaxes(1, 2)
+    by_head = (x.swapaxes(1, 2) for x in (scaled(q, scale), k, v))
+    return jax.vmap(functools.partial(kernel, sinks=sinks))(*by_head, ids).swapaxes(1, 2)
 
 
-def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int, mask: Mask) -> str | None:
-    """Why a fused kernel cannot take these inputs."""
+def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int, mask: Mask, extras: str) -> str | None:
+    """Why a kernel other than the plain one cannot take these inputs."""
     if not mask.is_standard:
         return f"{type(mask).__name__} has a pattern of its own"
+    if name == "tiled":
+        return None
     if name == "splash":
         return "the sequence length is no multiple of 128" if seq % 128 else None
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     if device.platform != "gpu" or not major.isdigit() or int(major) < 8:
         return "it needs an NVIDIA GPU of the Ampere generation or later"
+    if extras:
+        return f"it takes no {extras}"
     if mask.window and not mask.causal:
         return "it takes no window that looks ahead"
     if dtype != jnp.bfloat16:
@@ -139,15 +161,29 @@ def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int, mask:
 
 
 def choose(
-    wanted: str, device: Any, dtype: Any, seq: int, head_dim: int, *, dropout: bool = False, mask: Mask = CAUSAL
+    wanted: str,
+    device: Any,
+    dtype: Any,
+    seq: int,
+    head_dim: int,
+    *,
+    dropout: bool = False,
+    mask: Mask = CAUSAL,
+    extras: str = "",
 ) -> tuple[Callable[..., Heads], str]:
-    """The kernel for the mesh's `device`, and its name. A fallback to the plain one comes with its reason."""
-    name = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, "plain") if wanted == "auto" else wanted
+    """The kernel for the mesh's `device`, and its name. A fallback comes with its reason.
+
+    `extras` names a soft cap or sinks, if there are any.
+    """
+    fallback = "tiled" if extras and mask.is_standard and not dropout else "plain"
+    name = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, fallback) if wanted == "auto" else wanted
+    kernels: dict[str, Callable[..., Heads]] = {"plain": plain, "tiled": tiled, "cudnn": cudnn}
+    kernels["splash"] = functools.partial(splash, interpret=device.platform != "tpu")
     if name == "plain":
         return plain, name
-    reason = "attention dropout is on" if dropout else _obstacle(name, device, dtype, seq, head_dim, mask)
+    reason = "attention dropout is on" if dropout else _obstacle(name, device, dtype, seq, head_dim, mask, extras)
     if reason and wanted != "auto":
         raise ZooError(f"The {name} attention kernel cannot run: {reason}. Use attention='auto'.")
     if reason:
-        return plain, f"plain (not {name}: {reason})"
-    return cudnn if name == "cudnn" else functools.partial(splash, interpret=device.platform != "tpu"), name
+        return kernels[fallback], f"{fallback} (not {name}: {reason})"
+    return kernels[name], name

@@ -14,12 +14,25 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from zoo.kernels.products import contract
+from zoo.kernels.tiled import capped
 from zoo.sharding.layout import Axes, Layout, Placement
 
 # Every chunk reads and writes the table's gradient, so chunks should be as large as memory comfortably allows.
 CHUNK_BYTES = {"cpu": 2**26, "gpu": 2**31, "tpu": 2**28}
 LEAST_ROWS = 128
-WHOLE_TABLE_BYTES = 2**30  # of the float32 gradient, beyond which a split head is taken in tiles
+# A table that is stored split is taken in tiles if its float32 gradient is larger, or if it has more rows.
+WHOLE_TABLE_BYTES = 2**30
+WHOLE_TABLE_ROWS = 250_000
+LEAST_TILES = 8  # of a table with that many rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The first `vocab_size` rows of the table count. They are split over `axes`. `softcap` bounds the logits."""
+
+    vocab_size: int
+    axes: Axes = ()
+    softcap: float | None = None
 
 
 def default_chunk(platform: str, tokens: int, vocab: int) -> int:
@@ -29,28 +42,33 @@ def default_chunk(platform: str, tokens: int, vocab: int) -> int:
 
 
 def vocabulary_tiles(layout: Layout, table: Placement, tokens: int) -> int:
-    """In how many parts to gather an untied head, for this many tokens on a device."""
+    """In how many parts to gather a table, for this many tokens on a device."""
     rows, width = table.shape
-    if 4 * rows * width <= WHOLE_TABLE_BYTES or not (layout.splits_parameters and layout.reshard) or table.update[0]:
+    small = 4 * rows * width <= WHOLE_TABLE_BYTES and rows <= WHOLE_TABLE_ROWS
+    if small or not (layout.splits_parameters and layout.reshard) or table.update[0]:
         return 1
     most = max(LEAST_ROWS, CHUNK_BYTES.get(layout.platform, 2**28) // (4 * max(tokens, width)))
-    return next(count for count in range(2, rows + 1) if rows % count == 0 and rows // count <= most)
+    least = LEAST_TILES if rows > WHOLE_TABLE_ROWS else 2
+    return next(count for count in range(least, rows + 1) if rows % count == 0 and rows // count <= most)
 
 
 def tile_scores(
-    vocab_size: int, dtype: Any, x: jax.Array, targets: jax.Array, tile: jax.Array, first: jax.Array
+    head: Head, dtype: Any, x: jax.Array, targets: jax.Array, tile: jax.Array, first: jax.Array
 ) -> list[jax.Array]:
     """For the rows of the table from `first` on: their log of summed exponentials, and any target's logit."""
     ids = first + jnp.arange(len(tile))
-    z = logits(x.astype(dtype).reshape(targets.size, -1), tile).reshape(*targets.shape, -1)
-    picked = jnp.where((ids == targets[..., None]) & (ids < vocab_size), z, 0).sum(-1)
-    return [jax.nn.logsumexp(jnp.where(ids < vocab_size, z, -1e30), axis=-1), picked]  # a tile may be all padding
+    real = ids < head.vocab_size
+    z = capped(logits(x.astype(dtype).reshape(targets.size, -1), tile), head.softcap).reshape(*targets.shape, -1)
+    picked = jnp.where((ids == targets[..., None]) & real, z, 0).sum(-1)
+    return [jax.nn.logsumexp(jnp.where(real, z, -1e30), axis=-1), picked]  # a tile may be all padding
 
 
 def nan_if_outside(ids: jax.Array, count: int) -> jax.Array:
     """Added to a loss, it shows ids that escaped the host's check, and leaves the gradient finite."""
     ids = ids.astype(jnp.int32)
-    return jnp.where(jnp.all((ids >= 0) & (ids < count)), 0, jnp.nan)
+    # A sum, which the compiler joins with the loss's. A collective of its own could start beside a loop over layers,
+    # and simulated devices deadlock if they then take the two in different orders.
+    return jnp.sum(jnp.where((ids >= 0) & (ids < count), 0, jnp.nan))
 
 
 def first_row(table: jax.Array, axes: Axes) -> jax.Array | int:
@@ -72,27 +90,29 @@ logits = jax.custom_vjp(_products)  # float32, and so is the table's gradient
 logits.defvjp(lambda x, table: (_products(x, table), (x, table)), _products_backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def chunked_cross_entropy(
-    vocab_size: int,
-    axes: Axes,
+    head: Head,
     chunk: int,
     x: Float[Array, "tokens embed"],
     table: Float[Array, "vocab embed"],
     targets: Int[Array, " tokens"],
     weights: Float[Array, " tokens"],
 ) -> Float[Array, ""]:
-    """This device's share of the weighted sum. The caller must add up the shares over `axes`."""
-    return _forward(vocab_size, axes, chunk, x, table, targets, weights)[0]  # the unused gradients are pruned
+    """This device's share of the weighted sum. The caller must add up the shares over its axes."""
+    return _forward(head, chunk, x, table, targets, weights)[0]  # the unused gradients are pruned
 
 
 @dataclasses.dataclass(frozen=True)
 class _Slice:
-    """This device's rows of the table, in the compute type. The vocabulary is split over `axes`."""
+    """This device's rows of the table, in the compute type."""
 
     table: jax.Array
-    vocab_size: int
-    axes: Axes
+    head: Head
+
+    @property
+    def axes(self) -> Axes:
+        return self.head.axes
 
     @property
     def devices(self) -> int:
@@ -101,8 +121,10 @@ class _Slice:
     def logits(self, x: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         """With the padding at minus infinity; and where the targets are among them."""
         ids = first_row(self.table, self.axes) + jnp.arange(len(self.table))
-        real = ids < self.vocab_size
-        return jnp.where(real, _products(x, self.table), -jnp.inf), (ids == targets[:, None]) & real
+        real = ids < self.head.vocab_size
+        return jnp.where(real, capped(_products(x, self.table), self.head.softcap), -jnp.inf), (
+            ids == targets[:, None]
+        ) & real
 
     def statistics(self, z: jax.Array, hit: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Over the whole vocabulary: the log of the summed exponentials, and the target's logit."""
@@ -113,7 +135,10 @@ class _Slice:
 
     def gradients(self, x: jax.Array, z: jax.Array, hit: jax.Array, log_mass: jax.Array, weights: jax.Array) -> Any:
         """Of the weighted cross-entropy, for `x` and for the table."""
-        return _products_backward((x, self.table), (jnp.exp(z - log_mass[:, None]) - hit) * weights[:, None])
+        d_logits = (jnp.exp(z - log_mass[:, None]) - hit) * weights[:, None]
+        if self.head.softcap is not None:
+            d_logits *= jnp.maximum(1 - jnp.square(z / self.head.softcap), 0)  # zero for the padding
+        return _products_backward((x, self.table), d_logits)
 
 
 def _in_chunks(chunk: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -127,9 +152,9 @@ def _joined(chunks: jax.Array, tokens: int) -> jax.Array:
 
 
 def _forward(
-    vocab_size: int, axes: Axes, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
+    head: Head, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    own = _Slice(table.astype(x.dtype), vocab_size, axes)
+    own = _Slice(table.astype(x.dtype), head)
 
     def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, Any]:
         x, targets, weights = rows
@@ -144,7 +169,7 @@ def _forward(
     return jnp.sum(shares * weights), (_joined(dx, len(x)), d_table, shares)
 
 
-def _backward(vocab_size: int, axes: Axes, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[Any, ...]:
+def _backward(head: Head, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> tuple[Any, ...]:
     dx, d_table, shares = saved
     return (dx * g).astype(dx.dtype), d_table * g, None, shares * g
 
@@ -152,30 +177,29 @@ def _backward(vocab_size: int, axes: Axes, chunk: int, saved: tuple[jax.Array, .
 chunked_cross_entropy.defvjp(_forward, _backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def chunked_logprobs(
-    vocab_size: int,
-    axes: Axes,
+    head: Head,
     chunk: int,
     x: Float[Array, "tokens embed"],
     table: Float[Array, "vocab embed"],
     targets: Int[Array, " tokens"],
 ) -> Float[Array, " tokens"]:
-    """This device's share of each target's log-probability. The caller must add up the shares over `axes`."""
-    return _logprobs_forward(vocab_size, axes, chunk, x, table, targets)[0]
+    """This device's share of each target's log-probability. The caller must add up the shares over its axes."""
+    return _logprobs_forward(head, chunk, x, table, targets)[0]
 
 
 def _logprobs_forward(
-    vocab_size: int, axes: Axes, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array
+    head: Head, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    own = _Slice(table.astype(x.dtype), vocab_size, axes)
+    own = _Slice(table.astype(x.dtype), head)
     log_mass, picked = lax.map(lambda rows: own.statistics(*own.logits(*rows)), _in_chunks(chunk, x, targets))
     return _joined(picked - log_mass, len(x)) / own.devices, (x, own.table, targets, log_mass)
 
 
-def _logprobs_backward(vocab_size: int, axes: Axes, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> Any:
+def _logprobs_backward(head: Head, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> Any:
     x, table, targets, log_mass = saved
-    own = _Slice(table, vocab_size, axes)
+    own = _Slice(table, head)
 
     def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
         x, targets, weights, log_mass = rows

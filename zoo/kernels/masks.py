@@ -5,7 +5,9 @@ import itertools
 from typing import Any
 
 PLAIN_BLOCK = 128
-PLAIN_MOST_BLOCKS = 8
+PLAIN_MOST_BLOCKS = 8  # each is compiled on its own
+PLAIN_MOST_WINDOWED_BLOCKS = 16  # a block forms scores that the window hides, in proportion to its size
+TILE = 512  # the most queries, and keys, whose scores exist at once in the tiled kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,26 @@ CAUSAL = Mask()
 
 def plain_blocks(mask: Mask, seq: int) -> list[tuple[range, range]]:
     """The queries and the keys of each block of scores that the plain kernel forms."""
-    size = max(PLAIN_BLOCK, -(-seq // PLAIN_MOST_BLOCKS))
+    narrow = mask.window is not None and mask.window <= seq // PLAIN_MOST_BLOCKS
+    size = max(PLAIN_BLOCK, -(-seq // (PLAIN_MOST_WINDOWED_BLOCKS if narrow else PLAIN_MOST_BLOCKS)))
     queries = itertools.starmap(range, itertools.pairwise([*range(0, seq, size), seq]))
     return [(own, mask.keys_seen(own, seq)) for own in queries]
+
+
+def tile_size(mask: Mask, seq: int) -> int:
+    return min(seq, TILE // 2 if mask.window is not None and mask.window < TILE else TILE)
+
+
+def visible_tiles(mask: Mask, size: int, queries: int, keys: int) -> list[tuple[int, int]]:
+    """The pairs of tiles in which anything is seen, of so many tiles of each. The queries are the last of the keys."""
+    pairs = []
+    for row in range(queries):
+        start = (row + keys - queries) * size
+        seen = mask.keys_seen(range(start, start + size), keys * size)
+        pairs += [(row, column) for column in range(seen.start // size, -(-seen.stop // size))]
+    return pairs
+
+
+def neighbours_suffice(mask: Mask, seq: int) -> bool:
+    """Under cp: whether to fetch just the keys within the window, rather than send all of them round the ring."""
+    return mask.window is not None and mask.window <= seq // 2

@@ -13,6 +13,7 @@ __all__ = [
     "Embedding",
     "Experts",
     "ExpertsSpec",
+    "LatentSpec",
     "LayerNorm",
     "Linear",
     "MLPSpec",
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from zoo.layers.mlp import MLP
     from zoo.layers.norm import LayerNorm, RMSNorm
     from zoo.layers.rotary import Rotary
-    from zoo.layers.specs import AttentionSpec, BlockSpec, ExpertsSpec, Mask, MLPSpec, NormSpec, RouterSpec
+    from zoo.layers.specs import AttentionSpec, BlockSpec, ExpertsSpec, LatentSpec, Mask, MLPSpec, NormSpec, RouterSpec
     from zoo.layers.stacks import run_stack, stack
 else:
     __getattr__ = lazy.attributes(
@@ -52,6 +53,7 @@ else:
             "Embedding": "embedding",
             "Experts": "experts",
             "ExpertsSpec": "specs",
+            "LatentSpec": "specs",
             "LayerNorm": "norm",
             "Linear": "linear",
             "MLP": "mlp",

@@ -1,8 +1,7 @@
 """Self-attention, split by whole heads."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +11,37 @@ from jaxtyping import Array, Float
 
 from zoo.errors import ZooError
 from zoo.kernels import attention as kernels
-from zoo.kernels.masks import CAUSAL, Mask
+from zoo.kernels.masks import CAUSAL, Mask, neighbours_suffice
 from zoo.layers import cache
+from zoo.layers.base import param
 from zoo.layers.cache import Cache, DecodingStep, decoding_step
 from zoo.layers.linear import Linear, project
 from zoo.layers.ring import ring
-from zoo.layers.rotary import Rotary
+from zoo.layers.rotary import LongRope, Rotary
 from zoo.layers.specs import NormSpec
 from zoo.sharding.collectives import Split, all_gather, dividing, live, on_shards, token_cuts
 from zoo.sharding.layout import Axes, to_cuts
-from zoo.sharding.traits import update_traits
+from zoo.sharding.traits import Role, update_traits
 from zoo.sharding.variables import placement_of, shared_layout
+from zoo.sharding.weights import gather
 
 Hidden = Float[Array, "batch seq embed"]
+
+
+class Place(NamedTuple):
+    """For each token: its position in its document, and that document's length."""
+
+    positions: Any
+    lengths: Any
 
 
 class Attention(nnx.Module):
     """Each token attends to those in its segment that `mask` shows it: by default, itself and all before it.
 
-    `qk_norm` normalises each head's queries and keys before they are rotated. `scale` replaces 1 / sqrt(head_dim).
-    `dropout` acts on the probabilities, given a `key`.
+    `qk_norm` normalises queries and keys before they are rotated: each head's, or with `qk_norm_across_heads` all
+    together. `clip` then bounds them, and the values. `scale` replaces 1 / sqrt(head_dim), and `softcap` bounds the
+    scores. With `sinks`, each head learns a score for attending to nothing. `dropout` acts on the probabilities, given
+    a `key`. `out_bias` defaults to `bias`.
     """
 
     def __init__(
@@ -50,23 +60,34 @@ class Attention(nnx.Module):
         mask: Mask = CAUSAL,
         scale: float | None = None,
         qk_norm: NormSpec | None = None,
+        qk_norm_across_heads: bool = False,
+        clip: float | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+        out_bias: bool | None = None,
     ) -> None:
         self.rotary = rotary
         self.mask = mask
         self.scale = scale
+        self.clip = clip
+        self.softcap = softcap
         self.dropout = dropout
         self.wanted_kernel = kernel
         head_dim = head_dim or width // heads
         embed = {"embed": width}
-        per_head = {"heads": heads, "head_dim": head_dim}
-        shared = per_head if kv_heads in (None, heads) else {"kv_heads": kv_heads or heads, "head_dim": head_dim}
-        self.query = Linear(embed, per_head, rngs=rngs, bias=bias)
-        self.key = Linear(embed, shared, rngs=rngs, bias=bias)
-        self.value = Linear(embed, shared, rngs=rngs, bias=bias)
-        self.out = Linear(per_head, embed, rngs=rngs, bias=bias, std=out_std)
-        self.query_norm = qk_norm.build(head_dim, "head_dim") if qk_norm else None
-        self.key_norm = qk_norm.build(head_dim, "head_dim") if qk_norm else None
-        update_traits(self.query.kernel, ring=True)
+        own = {"heads": heads}
+        shared = own if kv_heads in (None, heads) else {"kv_heads": kv_heads or heads}
+        each = {"head_dim": head_dim}
+        self.query = Linear(embed, own | each, rngs=rngs, bias=bias)
+        self.key = Linear(embed, shared | each, rngs=rngs, bias=bias)
+        self.value = Linear(embed, shared | each, rngs=rngs, bias=bias)
+        self.out = Linear(own | each, embed, rngs=rngs, bias=bias if out_bias is None else out_bias, std=out_std)
+        self.query_norm, self.key_norm = (
+            qk_norm.build(head_dim, "head_dim", dims if qk_norm_across_heads else None) if qk_norm else None
+            for dims in (own, shared)
+        )
+        self.sinks = param(jnp.zeros(heads, jnp.float32), own, Role.OFFSET) if sinks else None
+        update_traits(self.query.kernel, ring=mask.causal)
 
     def __call__(self, x: Hidden, segments: kernels.Segments = None, key: jax.Array | None = None) -> Hidden:
         if step := decoding_step():
@@ -75,42 +96,48 @@ class Attention(nnx.Module):
         kernel, _ = self._kernel(length, training=key is not None)
         batch, heads = self._cuts(x)
         seq = ("cp",) if kernel is ring else ()
-        kernel = functools.partial(kernel, mask=self.mask, scale=self.scale)
 
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array, where: jax.Array, segments: Any, *keep: Any) -> list[Any]:
-            return [kernel(*self._rotated(q, k, where), v, segments, *keep)]
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place, *rest: Any) -> list[Any]:
+            return [kernel(*self._rotated(q, k, place), v, *rest, **scoring)]
 
-        where = Split(kernels.positions(length, segments), (() if segments is None else batch, seq))
+        cuts = (() if segments is None else batch, seq)
+        place = Place(*(Split(find(length, segments), cuts) for find in (kernels.positions, kernels.document_lengths)))
         ids = None if segments is None else Split(segments, (batch, seq))
         if key is None or not self.dropout:
-            return self.out(self._on_heads(x, attend, where, ids, seq=seq)[0])
+            return self.out(self._on_heads(x, attend, place, ids, seq=seq)[0])
         keep = jax.random.bernoulli(key, 1 - self.dropout, (size, self.query.kernel.shape[-2], length, length))
-        (y,) = self._on_heads(x, attend, where, ids, Split(keep, (batch, heads, (), ())))
+        (y,) = self._on_heads(x, attend, place, ids, Split(keep, (batch, heads, (), ())))
         return self.out(y / (1 - self.dropout))
 
     def _decode(self, x: Hidden, step: DecodingStep) -> Hidden:
         batch, heads = self._cuts(x)
-        where = Split(step.positions(x.shape[1]), (batch, ()))
+        place = self._place_in(x, step)
 
-        def begin(q: jax.Array, k: jax.Array, v: jax.Array, where: jax.Array) -> list[jax.Array]:
-            kernel, _ = self._local_kernel(x.shape[1], training=False)
-            q, k = self._rotated(q, k, where)
-            y = kernel(q, k, v, (where >= 0).astype(jnp.int32), mask=self.mask, scale=self.scale)
-            return [y, *cache.filled(k, v, step.slots)]
+        def begin(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place) -> list[jax.Array]:
+            q, k = self._rotated(q, k, place)
+            y = self._on_prompts(q, k, v, scoring, place)
+            return [y, cache.filled(k, step.slots, self.mask), cache.filled(v, step.slots, self.mask)]
 
-        def extend(q: jax.Array, k: jax.Array, v: jax.Array, where: jax.Array, past: Cache, slot: Any) -> list[Any]:
-            q, k = self._rotated(q, k, where)
-            y, past = cache.attend(q, k, v, past, slot - where[:, 0], slot, self.mask, self.scale)
+        def extend(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place, past: Cache, slot: Any) -> Any:
+            y, past = cache.attend(*self._rotated(q, k, place), v, past, place.positions, slot, **scoring)
             return [y, *past]
 
         past = step.recall()
         if past is None:
-            y, *stored = self._on_heads(x, begin, where, cached=True)
+            y, *stored = self._on_heads(x, begin, place, cached=True)
         else:
             past = jax.tree.map(lambda half: Split(half, (batch, heads, (), ())), past)
-            y, *stored = self._on_heads(x, extend, where, past, Split(step.slot, ()), cached=True)
+            y, *stored = self._on_heads(x, extend, place, past, Split(step.slot, ()), cached=True)
         step.keep(Cache(*stored))
         return self.out(y)
+
+    def _place_in(self, x: Hidden, step: DecodingStep) -> Place:
+        cuts = (self._cuts(x)[0], ())
+        return Place(Split(step.positions(x.shape[1]), cuts), Split(step.positions(1) + 1, cuts))
+
+    def _on_prompts(self, q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place) -> jax.Array:
+        kernel, _ = self._local_kernel(q.shape[1], training=False)
+        return kernel(q, k, v, (place.positions >= 0).astype(jnp.int32), **scoring)
 
     def choose_kernel(self, seq: int, *, training: bool = True) -> tuple[Callable, str]:
         """The kernel that sequences of this length get, and a description of it."""
@@ -128,6 +155,8 @@ class Attention(nnx.Module):
             obstacle = "the ring takes only causal masks and windows"
         elif not dividing(layout, seq, ["cp"]):
             obstacle = f"{seq} is no multiple of {2 * devices}"
+        elif neighbours_suffice(self.mask, seq):
+            return ring, f"tiled over {devices} devices, each with the keys in its window"
         else:
             return ring, f"ring over {devices} devices"
         kernel, name = self._local_kernel(seq, training)
@@ -137,39 +166,53 @@ class Attention(nnx.Module):
         layout = shared_layout([self.query.kernel])
         device = layout.mesh.devices.flat[0]
         head_dim = self.query.kernel.shape[-1]
-        dropout = training and self.dropout > 0
-        return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, dropout=dropout, mask=self.mask)
+        extras = [name for name, has in (("soft cap", self.softcap), ("sinks", self.sinks)) if has is not None]
+        needs: Any = {"dropout": training and self.dropout > 0, "mask": self.mask, "extras": " or ".join(extras)}
+        return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, **needs)
 
     def _on_heads(
         self, x: jax.Array, attend: Callable[..., Any], *args: Any, seq: Axes = (), cached: bool = False
     ) -> list[jax.Array]:
-        """Run `attend(q, k, v, *args)` on each device's rows and heads, and its stretch of `seq`."""
+        """Run `attend(q, k, v, scoring, *args)` on each device's rows and heads, and its stretch of `seq`."""
         layout = shared_layout([self.query.kernel])
         (batch, heads) = self._cuts(x)
         q, k, v = project(x, self.query, self.key, self.value)
         q = q if self.query_norm is None else self.query_norm(q)
         k = k if self.key_norm is None else self.key_norm(k)
+        if self.clip is not None:
+            q, k, v = (jnp.clip(a, -self.clip, self.clip) for a in (q, k, v))
         kv_heads = _head_axes(self.key) if heads else ()
         shares_heads = heads and not kv_heads  # too few to split: each device has projected some of the positions
         kv_seq = token_cuts(layout, x.shape[:2])[1][len(seq) :] if shares_heads else ()
 
-        def local(q: jax.Array, k: jax.Array, v: jax.Array, *args: Any) -> Any:
+        def local(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None, *args: Any) -> Any:
             if shares_heads:
                 k, v = (_own_heads(all_gather(a, kv_seq, 1), q.shape[2], heads) for a in (k, v))
-            return attend(q, k, v, *args)
+            return attend(q, k, v, self._scoring(sinks), *args)
 
         cuts = (batch, seq, heads, ())
         kv_cuts = (batch, seq + kv_seq, kv_heads, ())
         cache_cuts = (batch, heads, (), ())
         out: list[Any] = [cuts, cache_cuts, cache_cuts] if cached else [cuts]
-        return on_shards(layout, local, out, Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), *args)
+        sinks = None if self.sinks is None else gather(self.sinks)
+        return on_shards(layout, local, out, Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), sinks, *args)
+
+    def _scoring(self, sinks: jax.Array | None = None) -> dict[str, Any]:
+        """A kernel's keywords. cuDNN is chosen only where there is no need for the last two, which it lacks."""
+        extras = {"softcap": self.softcap, "sinks": sinks}
+        return {"mask": self.mask, "scale": self.scale} | {name: x for name, x in extras.items() if x is not None}
 
     def _cuts(self, x: jax.Array) -> tuple[Axes, Axes]:
         """Of the rows and of the heads."""
         return token_cuts(shared_layout([self.query.kernel]), x.shape[:1])[0], _head_axes(self.query)
 
-    def _rotated(self, q: jax.Array, k: jax.Array, where: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (self.rotary(q, where), self.rotary(k, where)) if self.rotary else (q, k)
+    def _rotated(self, q: jax.Array, k: jax.Array, place: Place) -> tuple[jax.Array, jax.Array]:
+        return self._turned(q, place), self._turned(k, place)
+
+    def _turned(self, x: jax.Array, place: Place) -> jax.Array:
+        if isinstance(self.rotary, LongRope):
+            return self.rotary(x, place.positions, place.lengths)
+        return self.rotary(x, place.positions) if self.rotary else x
 
 
 def _head_axes(layer: Linear) -> Axes:

@@ -25,6 +25,7 @@ class Block(nnx.Module):
         after = spec.norm_after
         self.dropout = spec.dropout
         self.branch_scale = spec.branch_scale
+        self.parallel = spec.parallel
         self.attention_norm = before.build(width) if before else None
         self.attention = spec.attention.build(width, rngs, spec.out_std)
         self.attention_out_norm = after.build(width) if after else None
@@ -38,10 +39,10 @@ class Block(nnx.Module):
         """The output, and the router's sums if there are experts."""
         keys = split_key(key, 3)
         h = self.attention(_normed(self.attention_norm, x), segments, keys[0])
-        x = x + self._branch(_normed(self.attention_out_norm, h), keys[1])
-        h = _normed(self.mlp_norm, x)
+        attended = x + self._branch(_normed(self.attention_out_norm, h), keys[1])
+        h = _normed(self.mlp_norm, x if self.parallel else attended)
         h, routing = self.mlp(h, weights) if isinstance(self.mlp, Experts) else (self.mlp(h), {})
-        return x + self._branch(_normed(self.mlp_out_norm, h), keys[2]), routing
+        return attended + self._branch(_normed(self.mlp_out_norm, h), keys[2]), routing
 
     def _branch(self, h: Hidden, key: Key) -> Hidden:
         h = dropout(h, self.dropout, key)

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from zoo.kernels.attention import Heads, scaled
+from zoo.kernels.attention import probabilities
 from zoo.kernels.masks import Mask
+from zoo.kernels.tiled import Heads, Sinks, capped, scaled
 
 Slots = Float[Array, "batch kv_heads slots head_dim"]
 
@@ -64,27 +65,46 @@ def decoding(step: DecodingStep) -> Iterator[DecodingStep]:
 
 
 class Cache(NamedTuple):
-    """One attention layer's."""
+    """One attention layer's. Slot s is kept at s modulo its length. Without `values`, the keys are the values too."""
 
     keys: Slots
-    values: Slots
+    values: Slots | None = None
 
 
-def filled(k: Heads, v: Heads, slots: int) -> Cache:
-    return Cache(*(jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, 0), (0, slots - x.shape[1]), (0, 0)]) for x in (k, v)))
+def filled(x: Heads, slots: int, mask: Mask) -> Slots:
+    """The prompts' keys or values, with room for all the `slots` to come, or for a window of them."""
+    length = x.shape[1]
+    size = min(slots, mask.window) if mask.window and mask.is_standard else slots
+    if length > size:
+        return jnp.roll(x[:, -size:], length % size, axis=1).swapaxes(1, 2)
+    return jnp.pad(x.swapaxes(1, 2), [(0, 0), (0, 0), (0, size - length), (0, 0)])
 
 
 def attend(
-    q: Heads, k: Heads, v: Heads, cache: Cache, first: jax.Array, slot: jax.Array, mask: Mask, scale: float | None
+    q: Heads,
+    k: Heads,
+    v: Heads | None,
+    cache: Cache,
+    positions: Int[Array, "batch 1"],
+    slot: jax.Array,
+    *,
+    mask: Mask,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Sinks = None,
 ) -> tuple[Heads, Cache]:
-    """On one device: store one token at `slot`, and let it attend to what it sees from each row's `first` to there."""
-    keys, values = (
-        lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), slot, 2) for old, x in zip(cache, (k, v), strict=True)
-    )
-    groups = scaled(q, scale).reshape(*keys.shape[:2], -1, q.shape[-1])
-    scores = jnp.einsum("bhgd,bhsd->bhgs", groups, keys, preferred_element_type=jnp.float32)
-    query = slot - first[:, None]
-    stored = jnp.arange(keys.shape[2]) - first[:, None]
-    visible = (stored >= 0) & (stored <= query) & mask.visible(query, stored)
-    probs = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf)).astype(v.dtype)
-    return jnp.einsum("bhgs,bhsd->bhgd", probs, values).reshape(q.shape), Cache(keys, values)
+    """On one device: store one token at `slot`, and let it attend to what it sees of its row."""
+    batch, kv_heads, size, _ = cache.keys.shape
+
+    def store(old: jax.Array, new: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), slot % size, 2)
+
+    cache = jax.tree.map(store, cache, Cache(k, v))
+    values = cache.keys if cache.values is None else cache.values
+    groups = scaled(q, scale).reshape(batch, kv_heads, -1, q.shape[-1])
+    scores = jnp.einsum("bhgd,bhsd->bhgs", groups, cache.keys, preferred_element_type=jnp.float32)
+    stored = positions - (slot - jnp.arange(size)) % size  # the position that each place holds
+    visible = (stored >= 0) & mask.visible(positions, stored)
+    scores = jnp.where(visible[:, None, None], capped(scores, softcap), -jnp.inf)
+    probs = probabilities(scores, None if sinks is None else sinks.reshape(kv_heads, -1)).astype(values.dtype)
+    return jnp.einsum("bhgs,bhsd->bhgd", probs, values).reshape(*q.shape[:3], -1), cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from zoo.kernels import loss
+from zoo.kernels.tiled import capped
 from zoo.layers.base import normal, param
 from zoo.sharding.collectives import (
     Split,
@@ -31,10 +33,13 @@ def padded(vocab_size: int) -> int:
 
 
 class Embedding(nnx.Module):
-    """A `[vocab, embed]` table, stored with zero rows up to a multiple of 128."""
+    """A `[vocab, embed]` table, stored with zero rows up to a multiple of 128. `softcap` bounds its logits."""
 
-    def __init__(self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
+    def __init__(
+        self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02, softcap: float | None = None
+    ) -> None:
         self.vocab_size = vocab_size
+        self.softcap = softcap
         rows = padded(vocab_size)
         table = jnp.where(jnp.arange(rows)[:, None] < vocab_size, normal(rngs, (rows, width), std), 0)
         self.table = param(table, ["vocab", "embed"], Role.TABLE, vocab_size=vocab_size)
@@ -45,7 +50,23 @@ class Embedding(nnx.Module):
     def gathered(self) -> "Vocabulary":
         """The table, ready for use. A tied model uses one of these twice, and so reduces its gradient once."""
         layout = shared_layout([self.table])
-        return Vocabulary(layout, gather(self.table, layout.dtype, whole=[1]), self.vocab_size)
+        return Vocabulary(layout, gather(self.table, layout.dtype, whole=[1]), self.vocab_size, self.softcap)
+
+    def lookup_in_tiles(self, tokens: Int[Array, "batch seq"], count: int) -> Float[Array, "batch seq embed"]:
+        """What a call gives, with a part of the table gathered at a time."""
+        layout = shared_layout([self.table])
+        cuts = token_cuts(layout, tokens.shape)
+
+        def local(ids: jax.Array, tile: jax.Array, first_row: jax.Array) -> jax.Array:
+            return _own_rows(tile, ids - first_row).astype(layout.dtype)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def rows_in(tile: nnx.Param, first_row: jax.Array) -> jax.Array:
+            inputs = Split(tokens.astype(jnp.int32), cuts), gather(tile, layout.dtype, whole=[1]), Split(first_row, ())
+            return on_shards(layout, local, (*cuts, ()), *inputs)
+
+        zeros = jnp.zeros((*tokens.shape, self.table.shape[-1]), layout.dtype)
+        return jax.lax.scan(lambda x, own: (x + rows_in(*own), None), zeros, self._cut(count))[0]
 
     def cross_entropy(
         self,
@@ -54,24 +75,24 @@ class Embedding(nnx.Module):
         weights: Float[Array, "batch seq"],
         chunk: int | None = None,
     ) -> Float[Array, ""]:
-        """As an untied head: the weighted sum of the losses."""
-        if self._tiles(targets) == 1:
+        """As a head: the weighted sum of the losses."""
+        if tiles_of(self, targets) == 1:
             return self.gathered().cross_entropy(x, targets, weights, chunk)
         return -jnp.sum(self.logprobs(x, targets) * weights)
 
     def logprobs(
         self, x: Float[Array, "batch seq embed"], targets: Int[Array, "batch seq"], chunk: int | None = None
     ) -> Float[Array, "batch seq"]:
-        """As an untied head. A large table that is stored split is gathered a tile of its rows at a time.
+        """As a head. A large table that is stored split is gathered a tile of its rows at a time.
 
         Neither it nor its gradient is then ever whole on a device, at the price of computing the logits twice.
         """
-        count = self._tiles(targets)
+        count = tiles_of(self, targets)
         if count == 1:
             return self.gathered().logprobs(x, targets, chunk)
         layout = shared_layout([self.table])
         tokens = token_cuts(layout, targets.shape)
-        local = functools.partial(loss.tile_scores, self.vocab_size, layout.dtype)
+        local = functools.partial(loss.tile_scores, loss.Head(self.vocab_size, softcap=self.softcap), layout.dtype)
         # In float32, so that the tiles' gradients add up in it.
         inputs = Split(x.astype(jnp.float32), (*tokens, ())), Split(targets.astype(jnp.int32), tokens)
 
@@ -81,15 +102,27 @@ class Embedding(nnx.Module):
             gathered = gather(tile, layout.dtype, whole=[1])
             return on_shards(layout, local, [tokens, tokens], *inputs, gathered, Split(first_row, ()))
 
-        rows = self.table.shape[0]
-        tiles = jax.tree.map(lambda table: table.reshape(count, -1, table.shape[-1]), self.table)
-        log_masses, picked = jax.lax.map(score, (tiles, jnp.arange(0, rows, rows // count)))
+        log_masses, picked = jax.lax.map(score, self._cut(count))
         return picked.sum(0) - jax.nn.logsumexp(log_masses, axis=0)
 
-    def _tiles(self, targets: jax.Array) -> int:
-        layout = shared_layout([self.table])
-        tokens_here = targets.size // layout.size(*sum(token_cuts(layout, targets.shape), ()))
-        return loss.vocabulary_tiles(layout, placement_of(self.table), tokens_here)
+    def _cut(self, count: int) -> tuple[Any, jax.Array]:
+        """The table as a stack of tiles, and each one's first row."""
+        rows = self.table.shape[0]
+        tiles = jax.tree.map(lambda table: table.reshape(count, -1, table.shape[-1]), self.table)
+        return tiles, jnp.arange(0, rows, rows // count)
+
+
+def tiles_of(embedding: Embedding, tokens: jax.Array) -> int:
+    """In how many parts a training step gathers this table."""
+    layout = shared_layout([embedding.table])
+    tokens_here = tokens.size // layout.size(*sum(token_cuts(layout, tokens.shape), ()))
+    return loss.vocabulary_tiles(layout, placement_of(embedding.table), tokens_here)
+
+
+def _own_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """With zeros for the ids that are not in this part of the table."""
+    mine = (ids >= 0) & (ids < len(table))
+    return jnp.where(mine[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -98,6 +131,11 @@ class Vocabulary:
     layout: Layout = dataclasses.field(metadata={"static": True})
     table: Split
     size: int = dataclasses.field(metadata={"static": True})
+    softcap: float | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def _head(self) -> loss.Head:
+        return loss.Head(self.size, self.axes, self.softcap)
 
     @property
     def axes(self) -> Axes:
@@ -112,9 +150,7 @@ class Vocabulary:
         batch, context, seq_parallel = self._cuts(tokens.shape)
 
         def local(ids: jax.Array, table: jax.Array) -> jax.Array:
-            ids = ids - loss.first_row(table, self.axes)
-            mine = (ids >= 0) & (ids < len(table))
-            rows = jnp.where(mine[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0).astype(self.layout.dtype)
+            rows = _own_rows(table, ids - loss.first_row(table, self.axes)).astype(self.layout.dtype)
             return reduce_scatter(rows, self.axes, ((), seq_parallel)) if self.axes else rows
 
         ids = Split(tokens.astype(jnp.int32), (batch, context))
@@ -125,7 +161,7 @@ class Vocabulary:
 
         def local(x: jax.Array, table: jax.Array) -> jax.Array:
             x = all_gather(x, seq_parallel, 1)
-            return loss.logits(x.reshape(-1, x.shape[-1]), table).reshape(*x.shape[:2], -1)
+            return capped(loss.logits(x.reshape(-1, x.shape[-1]), table), self.softcap).reshape(*x.shape[:2], -1)
 
         out = (batch, context, self.axes)
         return on_shards(self.layout, local, out, Split(x, (batch, context + seq_parallel, ())), self.table)[
@@ -146,7 +182,7 @@ class Vocabulary:
         def local(x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
             x = all_gather(x, seq_parallel, 1)
             rows = chunk or loss.default_chunk(self.layout.platform, targets.size, len(table))
-            share = functools.partial(loss.chunked_cross_entropy, self.size, self.axes, rows)
+            share = functools.partial(loss.chunked_cross_entropy, self._head, rows)
             return share(x.reshape(targets.size, -1), table, targets.ravel(), weights.ravel())[None]
 
         labels = Split(targets.astype(jnp.int32), tokens), Split(weights.astype(jnp.float32), tokens)
@@ -164,7 +200,7 @@ class Vocabulary:
         def local(x: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
             x = all_gather(x, seq_parallel, 1).reshape(targets.size, -1)
             rows = chunk or loss.default_chunk(self.layout.platform, targets.size, len(table))
-            shares = loss.chunked_logprobs(self.size, self.axes, rows, x, table, targets.ravel())
+            shares = loss.chunked_logprobs(self._head, rows, x, table, targets.ravel())
             return shares.reshape(1, *targets.shape)
 
         inputs = (
@@ -178,8 +214,8 @@ class Vocabulary:
 class PositionEmbedding(nnx.Module):
     """Adds a learned vector for each position."""
 
-    def __init__(self, seq_len: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
-        self.table = param(normal(rngs, (seq_len, width), std), ["positions", "embed"], Role.POSITIONS)
+    def __init__(self, seq_len: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02, axis: str = "positions") -> None:
+        self.table = param(normal(rngs, (seq_len, width), std), [axis, "embed"], Role.POSITIONS)
 
     def __call__(
         self, x: Float[Array, "batch seq embed"], positions: Int[Array, "#batch seq"]
@@ -192,3 +228,19 @@ class PositionEmbedding(nnx.Module):
 
         where = Split(positions, (cuts[0] if len(positions) > 1 else (), cuts[1]))
         return on_shards(layout, local, cuts, Split(x, cuts), where, gather(self.table, whole=[0, 1]))
+
+
+class ClassToken(nnx.Module):
+    """Puts a learned vector before each row."""
+
+    def __init__(self, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
+        self.vector = param(normal(rngs, (width,), std), ["embed"], Role.POSITIONS)
+
+    def __call__(self, x: Float[Array, "batch seq embed"]) -> Float[Array, "batch seq+1 embed"]:
+        layout = shared_layout([self.vector])
+        rows = token_cuts(layout, x.shape[:1])
+
+        def local(x: jax.Array, vector: jax.Array) -> jax.Array:
+            return jnp.concatenate([jnp.broadcast_to(vector, (len(x), 1, len(vector))).astype(x.dtype), x], 1)
+
+        return on_shards(layout, local, rows, Split(x, rows), gather(self.vector, whole=[0]))

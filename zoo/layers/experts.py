@@ -1,8 +1,8 @@
-"""A mixture of experts: each token goes to its top k SwiGLU experts, and none is dropped."""
+"""A mixture of experts: each token goes to its top k gated experts, and none is dropped."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from zoo.kernels import grouped
 from zoo.layers.base import keep_inputs_only, normal, param, swiglu
-from zoo.layers.specs import RouterSpec
+from zoo.layers.specs import MLPSpec, RouterSpec
 from zoo.sharding.collectives import (
     Split,
     all_gather,
@@ -32,7 +32,10 @@ Hidden = Float[Array, "batch seq embed"]
 
 
 class Experts(nnx.Module):
-    """`router` says how a token's experts are chosen, in place of Mixtral's way with `experts` and `top_k`."""
+    """`router` says how a token's experts are chosen, in place of Mixtral's way with `experts` and `top_k`.
+
+    `activation(gate, up)` replaces SwiGLU. A `shared` expert takes every token.
+    """
 
     inside_remat = False  # as in `Linear`
     sums_by_row = False  # with it, `__call__` gives each row's sums
@@ -47,12 +50,25 @@ class Experts(nnx.Module):
         rngs: nnx.Rngs,
         out_std: float = 0.02,
         router: RouterSpec | None = None,
+        activation: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+        bias: bool = False,
+        shared: MLPSpec | None = None,
     ) -> None:
+        self.activation = activation
         self.routing = router or RouterSpec(experts, top_k)
         self.router = self.routing.build(width, rngs)
         self.gate = param(normal(rngs, (experts, width, mlp_width), 0.02), ["expert", "embed", "mlp"], Role.MATRIX)
         self.up = param(normal(rngs, (experts, width, mlp_width), 0.02), ["expert", "embed", "mlp"], Role.MATRIX)
         self.down = param(normal(rngs, (experts, mlp_width, width), out_std), ["expert", "mlp", "embed"], Role.MATRIX)
+        self.gate_bias, self.up_bias, self.down_bias = (
+            param(jnp.zeros((experts, size), jnp.float32), ["expert", axis], Role.BIAS) if bias else None
+            for axis, size in (("mlp", mlp_width), ("mlp", mlp_width), ("embed", width))
+        )
+        zeros = jnp.zeros(experts, jnp.float32)
+        rate = self.routing.balance_rate
+        self.router_bias = param(zeros, ["routes"], Role.OFFSET) if self.routing.bias else None
+        self.choice_bias = None if rate is None else param(zeros, ["routes"], Role.BALANCE, balance_rate=rate)
+        self.shared = shared.build(width, rngs, out_std) if shared else None
 
     @property
     def top_k(self) -> int:
@@ -63,14 +79,19 @@ class Experts(nnx.Module):
         self.routing = dataclasses.replace(self.routing, top_k=top_k)
 
     def __call__(self, x: Hidden, weights: Float[Array, "batch seq"] | None = None) -> tuple[Hidden, dict[str, Any]]:
-        """The output, and sums over the tokens, by their `weights`: `balance_loss`, `z_loss` and `expert_load`."""
+        """The output, and sums over the tokens, by their `weights`: `balance_loss`, `z_loss` and `expert_load`.
+
+        If the router balances by a bias, there is also `imbalance`, to add to the loss. It is zero, and its gradient
+        tells the trainer each expert's load beyond an even share.
+        """
         layout = shared_layout([self.router])
         gates, choices, sums = self._route(x, jnp.ones(x.shape[:2], jnp.float32) if weights is None else weights)
         mix = Experts._mix
         if not self.inside_remat:  # keep the products, not the gathered weights
             products = jax.checkpoint_policies.save_only_these_names("matmul")
             mix = jax.checkpoint(mix, policy=products, prevent_cse=layout.splits_parameters)
-        return mix(self, x.astype(layout.dtype), gates, choices), sums
+        y = mix(self, x.astype(layout.dtype), gates, choices)
+        return y if self.shared is None else y + self.shared(x), sums
 
     def _route(self, x: Hidden, weights: jax.Array) -> tuple[jax.Array, jax.Array, dict[str, Any]]:
         layout = shared_layout([self.router])
@@ -81,24 +102,31 @@ class Experts(nnx.Module):
         def per_sequence(values: jax.Array) -> jax.Array:
             return reduce_scatter(values.sum(1), seq, ())
 
-        def local(x: jax.Array, weights: jax.Array, router: jax.Array) -> list[jax.Array]:
+        def local(x: jax.Array, weights: jax.Array, router: jax.Array, bias: Any, choice_bias: Any) -> list[jax.Array]:
             logits = jnp.matmul(x.astype(jnp.float32), router, precision="highest")
-            gates, choices = routing.choose(logits)
+            logits = logits if bias is None else logits + bias
+            gates, choices = routing.choose(logits) if choice_bias is None else routing.choose(logits, choice_bias)
             chosen = jax.nn.one_hot(choices, experts, dtype=jnp.float32)
             # The balance loss is taken within each sequence, over the tokens that count, so that it does not depend
             # on which sequences share a microbatch or a device. It is 1 when the load is even.
             real = (weights != 0)[..., None].astype(jnp.float32)
             share = chosen.mean(2)
             load = per_sequence(share * real)
-            probability = per_sequence(jax.nn.softmax(logits) * real)
+            probability = per_sequence(routing.probabilities(logits) * real)
             balance = experts * (load * probability).sum(-1) / jnp.maximum(per_sequence(real)[:, 0], 1) ** 2
             z = per_sequence(weights * jax.nn.logsumexp(logits, axis=-1) ** 2)
-            return [gates, choices, balance * per_sequence(weights), z, per_sequence(share * weights[..., None])]
+            weighted_load = per_sequence(share * weights[..., None])
+            sums = [balance * per_sequence(weights), z, weighted_load]
+            if routing.balance_rate:
+                excess = jax.lax.stop_gradient(experts * weighted_load - per_sequence(weights)[:, None])
+                sums.append(excess @ (choice_bias - jax.lax.stop_gradient(choice_bias)))
+            return [gates, choices, *sums]
 
         tokens = (batch, seq, ())
+        names = ["balance_loss", "z_loss", "expert_load", *(["imbalance"] if routing.balance_rate else [])]
         inputs = Split(x, tokens), Split(weights.astype(jnp.float32), tokens[:2]), gather(self.router, whole=[0, 1])
-        gates, choices, *sums = on_shards(layout, local, [tokens, tokens, (batch,), (batch,), (batch, ())], *inputs)
-        names = ("balance_loss", "z_loss", "expert_load")
+        biases = [None if p is None else gather(p, whole=[0]) for p in (self.router_bias, self.choice_bias)]
+        gates, choices, *sums = on_shards(layout, local, [tokens, tokens, *[(batch,)] * len(names)], *inputs, *biases)
         return (
             gates,
             choices,
@@ -111,27 +139,44 @@ class Experts(nnx.Module):
         matrices = [
             gather(p, layout.dtype, [dim], experts=True) for p, dim in ((self.gate, 1), (self.up, 1), (self.down, 2))
         ]
+        biases = [
+            None if p is None else gather(p, layout.dtype, whole, experts=True)
+            for p, whole in ((self.gate_bias, []), (self.up_bias, []), (self.down_bias, [1]))
+        ]
         owners, _, inner = matrices[0].cuts
         batch, seq = token_cuts(layout, x.shape[:2])
         seq_parallel = split_off_sequence_parallel(seq)[1] if inner else ()
-        work = functools.partial(_run_experts, grouped.choose(layout.platform))
+        work = functools.partial(_run_experts, grouped.choose(layout.platform), self.activation or swiglu)
 
-        def local(x: jax.Array, gates: jax.Array, choices: jax.Array, matrices: list[jax.Array]) -> jax.Array:
+        def local(x: jax.Array, gates: jax.Array, choices: jax.Array, matrices: list[jax.Array], biases: Any) -> Any:
+            if inner and biases[2] is not None:  # tp's devices add up their outputs, so only one of them adds this
+                biases = [*biases[:2], jnp.where(jax.lax.axis_index(inner) == 0, biases[2], 0)]
             x, gates, choices = (all_gather(a, seq_parallel, 1) for a in (x, gates, choices))
             rows = jnp.repeat(x.reshape(-1, x.shape[-1]), top_k, axis=0)
-            y = checkpoint_name(at_experts(work, rows, choices.ravel(), matrices, len(matrices[0]), owners), "matmul")
+            y = at_experts(work, rows, choices.ravel(), (matrices, biases), len(matrices[0]), owners)
+            y = checkpoint_name(y, "matmul")
             y = (y.reshape(*gates.shape, -1) * gates[..., None]).sum(2).astype(x.dtype)
             return reduce_scatter(y, inner, ((), seq_parallel)) if inner else y
 
         tokens = (batch, seq, ())
-        return on_shards(layout, local, tokens, *(Split(a, tokens) for a in (x, gates, choices)), matrices)
+        return on_shards(layout, local, tokens, *(Split(a, tokens) for a in (x, gates, choices)), matrices, biases)
 
 
-def _run_experts(kernel: grouped.Kernel, rows: jax.Array, experts: jax.Array, ws: Sequence[jax.Array]) -> jax.Array:
+def _run_experts(
+    kernel: grouped.Kernel, activation: Any, rows: jax.Array, experts: jax.Array, weights: Sequence[Sequence[Any]]
+) -> jax.Array:
     """Sort the rows by expert, apply each expert to its own, and put them back in order."""
+    matrices, biases = weights
     order = jnp.argsort(experts)
     places = invert(order, len(order))
-    sizes = (experts[:, None] == jnp.arange(len(ws[0]))).sum(0, dtype=jnp.int32)
+    sizes = (experts[:, None] == jnp.arange(len(matrices[0]))).sum(0, dtype=jnp.int32)
+
+    def linear(index: int, rows: jax.Array) -> jax.Array:
+        y = grouped.grouped_matmul(kernel, rows, matrices[index], sizes)
+        if biases[index] is None:
+            return y
+        return (y + jnp.take(biases[index], experts[order], axis=0, mode="fill", fill_value=0)).astype(y.dtype)
+
     rows = move(rows, order, places)
-    gate, up = (checkpoint_name(grouped.grouped_matmul(kernel, rows, w, sizes), "matmul") for w in ws[:2])
-    return move(grouped.grouped_matmul(kernel, keep_inputs_only(swiglu, gate, up), ws[2], sizes), places, order)
+    gate, up = (checkpoint_name(linear(index, rows), "matmul") for index in (0, 1))
+    return move(linear(2, keep_inputs_only(activation, gate, up)), places, order)

@@ -6,56 +6,75 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from zoo.layers.base import keep_inputs_only, param
+from zoo.layers.base import Dims, keep_inputs_only, param
 from zoo.sharding.collectives import Split, dividing, on_shards, other_than, token_cuts
-from zoo.sharding.layout import Cuts, Layout
+from zoo.sharding.layout import Axes, Cuts, Layout
 from zoo.sharding.traits import Role
 from zoo.sharding.variables import placement_of, shared_layout
 from zoo.sharding.weights import gather
 
 
 class LayerNorm(nnx.Module):
-    """With `axis="head_dim"`, it takes `[batch, seq, heads, head_dim]` and normalises each head."""
+    """With `axis="head_dim"`, it takes `[batch, seq, heads, head_dim]` and normalises each head.
 
-    def __init__(self, width: int, eps: float = 1e-5, *, axis: str = "embed") -> None:
+    With `across`, such as `{"heads": 8}`, it normalises all the heads together.
+    """
+
+    def __init__(self, width: int, eps: float = 1e-5, *, axis: str = "embed", across: Dims | None = None) -> None:
         self.eps = eps
-        self.scale = param(jnp.ones(width, jnp.float32), [axis], Role.NORM)
-        self.bias = param(jnp.zeros(width, jnp.float32), [axis], Role.NORM)
+        self.scale = _filled({**(across or {}), axis: width}, 1)
+        self.bias = _filled({**(across or {}), axis: width}, 0)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return _normalise(x, self.eps, False, self.scale, self.bias)
 
 
 class RMSNorm(nnx.Module):
-    """`axis` is as in `LayerNorm`. With `offset`, it scales by 1 + `scale`, which starts at zero."""
+    """`axis` and `across` are as in `LayerNorm`. With `offset`, it scales by 1 + `scale`, which starts at zero."""
 
-    def __init__(self, width: int, eps: float = 1e-5, *, axis: str = "embed", offset: bool = False) -> None:
+    def __init__(
+        self, width: int, eps: float = 1e-5, *, axis: str = "embed", across: Dims | None = None, offset: bool = False
+    ) -> None:
         self.eps = eps
         self.offset = offset
-        self.scale = param(jnp.full(width, 0 if offset else 1, jnp.float32), [axis], Role.NORM)
+        self.scale = _filled({**(across or {}), axis: width}, 0 if offset else 1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return _normalise(x, self.eps, self.offset, self.scale)
 
 
+def _filled(dims: Dims, value: float) -> nnx.Param:
+    return param(jnp.full(tuple(dims.values()), value, jnp.float32), dims, Role.NORM)
+
+
 def _normalise(x: jax.Array, eps: float, offset: bool, *params: nnx.Param) -> jax.Array:
     """With a bias among `params` it also centres."""
     layout = shared_layout(params)
+    axes = [axis for axis in placement_of(params[0]).axes if axis != "layers"]
+    weights = [gather(p, whole=[len(axes) - 1]) for p in params]
+    summed = weights[0].cuts[0] if len(axes) > 1 else ()  # the devices that hold the other heads
+
+    def mean(x: jax.Array) -> jax.Array:
+        own = x.mean(tuple(range(-len(axes), 0)), keepdims=True)
+        return jax.lax.pmean(own, summed) if summed else own
 
     def local(x: jax.Array, scale: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         x = x.astype(jnp.float32)
-        x = x if bias is None else x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * (1 + scale if offset else scale)
+        x = x if bias is None else x - mean(x)
+        x = x * jax.lax.rsqrt(mean(jnp.square(x)) + eps) * (1 + scale if offset else scale)
         return (x if bias is None else x + bias).astype(layout.dtype)
 
-    by_head = placement_of(params[0]).axes[-1] == "head_dim"
-    cuts = _head_cuts(layout, x.shape) if by_head else (*token_cuts(layout, x.shape[:-1]), ())
-    weights = [gather(p, whole=[0]) for p in params]
+    if len(axes) > 1:
+        cuts = _head_cuts(layout, x.shape, summed)
+    elif axes == ["head_dim"]:
+        heads = dividing(layout, x.shape[2], ["tp"]) if layout.rules.get("heads") == "tp" else ()
+        cuts = _head_cuts(layout, x.shape, heads)
+    else:
+        cuts = (*token_cuts(layout, x.shape[:-1]), ())
     return on_shards(layout, functools.partial(keep_inputs_only, local), cuts, Split(x, cuts), *weights)
 
 
-def _head_cuts(layout: Layout, shape: tuple[int, ...]) -> Cuts:
+def _head_cuts(layout: Layout, shape: tuple[int, ...], heads: Axes) -> Cuts:
     """As a projection leaves them: by heads where tp divides those, and otherwise by sequence."""
     batch, seq = token_cuts(layout, shape[:2])
-    heads = dividing(layout, shape[2], ["tp"]) if layout.rules.get("heads") == "tp" else ()
     return batch, other_than(seq, (heads,)), heads, ()

@@ -5,9 +5,10 @@ arguments or other costs, subclass the spec. Importing specs does not import JAX
 """
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from zoo.kernels.masks import CAUSAL, Mask, plain_blocks
+from zoo.kernels.masks import CAUSAL, TILE, Mask, neighbours_suffice, plain_blocks, tile_size
 from zoo.layers.counts import Conditions, Counts
 from zoo.layers.rotary import Rotary
 from zoo.sharding.presets import HEADROOM
@@ -16,12 +17,11 @@ if TYPE_CHECKING:
     import jax
     from flax import nnx
 
-__all__ = ["AttentionSpec", "BlockSpec", "ExpertsSpec", "MLPSpec", "Mask", "MixerBlockSpec", "NormSpec", "RouterSpec"]
+__all__ = ["AttentionSpec", "BlockSpec", "ExpertsSpec", "LatentSpec", "MLPSpec", "Mask", "NormSpec", "RouterSpec"]
 
 GATED = ("swiglu", "geglu")
 FLOPS_PER_WEIGHT = 6  # a multiplication and an addition, once forward and twice backward
 TPU_LANES = 128
-RING_TILE = 512  # queries whose scores exist at once in ring attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +31,14 @@ class NormSpec:
     offset: bool = False  # an RMSNorm that scales by 1 + its weight
     layer: type | None = None
 
-    def build(self, width: int, axis: str = "embed") -> Any:
+    def build(self, width: int, axis: str = "embed", across: Mapping[str, int] | None = None) -> Any:
         from zoo.layers.norm import LayerNorm, RMSNorm
 
         unusual: dict[str, Any] = {"offset": True} if self.offset else {}
         if axis != "embed":
             unusual["axis"] = axis
+        if across:
+            unusual["across"] = across
         return (self.layer or (RMSNorm if self.kind == "rms" else LayerNorm))(width, self.eps, **unusual)
 
     def parameters(self, width: int) -> int:
@@ -58,52 +60,122 @@ class AttentionSpec:
     dropout: float = 0.0
     kernel: str = "auto"
     layer: type | None = None
+    qk_norm_across_heads: bool = False
+    clip: float | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    out_bias: bool | None = None
 
     def build(self, width: int, rngs: "nnx.Rngs", out_std: float) -> Any:
         from zoo.layers.attention import Attention
 
-        names = ("kv_heads", "head_dim", "mask", "rotary", "scale", "qk_norm", "bias", "dropout", "kernel")
+        names = [field.name for field in dataclasses.fields(AttentionSpec) if field.name not in ("heads", "layer")]
         settings = {name: getattr(self, name) for name in names}
         return (self.layer or Attention)(width, self.heads, rngs=rngs, out_std=out_std, **settings)
 
     def parameters(self, width: int) -> int:
-        biases = (self.heads + 2 * self.kv_heads) * self.head_dim + width if self.bias else 0
-        norms = 2 * self.qk_norm.parameters(self.head_dim) if self.qk_norm else 0
-        return self._weights(width) + biases + norms
+        count = self._weights(width)
+        if self.bias:
+            count += (self.heads + 2 * self.kv_heads) * self.head_dim
+        if self.bias if self.out_bias is None else self.out_bias:
+            count += width
+        if self.qk_norm:
+            normed_heads = self.heads + self.kv_heads if self.qk_norm_across_heads else 2
+            count += normed_heads * self.qk_norm.parameters(self.head_dim)
+        return count + (self.heads if self.sinks else 0)
 
     def counts(self, width: int, at: Conditions) -> Counts:
         kv_heads = max(self.kv_heads, at.tp)  # devices that share a head each hold it
         projected_heads = self.heads + 2 * kv_heads
-        fused = self._is_fused(at)
-        on_tpu = fused and at.platform == "tpu"
+        on_tpu = self._kernel(at) == "fused" and at.platform == "tpu"
         stored_dim = -(-self.head_dim // TPU_LANES) * TPU_LANES if on_tpu else self.head_dim  # as the kernel holds it
-        score_size = 1 + 4 / at.itemsize  # a probability in the compute type, and in float32
-        mixing_flops = FLOPS_PER_WEIGHT * 2 * self.heads * self.head_dim * self.mask.mean_keys(at.seq)
-        counts = Counts(
-            flops=FLOPS_PER_WEIGHT * self._weights(width) + mixing_flops,
+        return self._mixing(at, kv_heads, self.head_dim) + Counts(
+            flops=FLOPS_PER_WEIGHT * self._weights(width),
             products=projected_heads * self.head_dim + self.heads * stored_dim + width,  # q, k, v, the mix, the output
             others=projected_heads * (stored_dim - self.head_dim)
             + ((self.heads + kv_heads) * self.head_dim if self.qk_norm else 0),
-            keys_and_values=2 * kv_heads * self.head_dim,
-            dealt=2 * (self.heads + kv_heads) * self.head_dim,
         )
-        if at.cp > 1:
-            tile = self.heads * min(RING_TILE, at.seq / at.cp / 2) / 2 * score_size  # against one of two halves
-            causal_half = self.heads * at.seq / 2
-            return counts + Counts(working=2 * tile, streamed=3 * causal_half)  # each score is formed three times
-        if fused:
-            return counts
+
+    def _mixing(self, at: Conditions, kv_heads: int, value_dim: int) -> Counts:
+        """The kernel's own: the scores, and the mix of the values."""
+        pair = self.head_dim + value_dim  # a key and its value; or a query and its output
+        flops = FLOPS_PER_WEIGHT * self.heads * pair * self.mask.mean_keys(at.seq)
+        score_size = 1 + 4 / at.itemsize  # a probability in the compute type, and in float32
+        streamed = 3 * self.heads * self.mask.mean_keys(at.seq)  # in tiles, each score is formed three times
+        kernel = self._kernel(at)
+        if kernel == "fused":
+            return Counts(flops=flops)
+        if kernel == "ring":
+            tile = self.heads * min(TILE, at.seq / at.cp / 2) / 2 * score_size  # against one of two halves
+            sent = Counts(keys_and_values=kv_heads * pair, dealt=(self.heads + kv_heads) * pair)
+            return sent + Counts(flops=flops, working=2 * tile, streamed=streamed)
+        if kernel == "tiled":
+            here = at.seq // at.cp
+            tile = self.heads * tile_size(self.mask, here) ** 2 / here * score_size
+            sums = (self.heads * self.head_dim + kv_heads * pair) * 4 / at.itemsize  # of the gradients, in float32
+            fetched = kv_heads * pair * (self.mask.window or 0) / at.seq if at.cp > 1 else 0
+            return Counts(flops=flops, working=2 * tile + sums, streamed=streamed, keys_and_values=fetched)
         formed = sum(len(queries) * len(keys) for queries, keys in plain_blocks(self.mask, at.seq))
         scores = self.heads * formed / at.seq * score_size
-        return counts + Counts(unsaved_flops=mixing_flops, scores=scores, working=2 * scores)
+        return Counts(flops=flops, unsaved_flops=flops, scores=scores, working=2 * scores)
 
     def _weights(self, width: int) -> int:
         return 2 * width * self.head_dim * (self.heads + self.kv_heads)
 
-    def _is_fused(self, at: Conditions) -> bool:
-        if self.kernel == "plain" or self.dropout or not self.mask.is_standard or at.cp > 1 or at.platform == "cpu":
-            return False
-        return at.seq % TPU_LANES == 0 if at.platform == "tpu" else at.itemsize == 2
+    def _kernel(self, at: Conditions) -> str:
+        if at.cp > 1:
+            return "tiled" if neighbours_suffice(self.mask, at.seq) else "ring"
+        if self.kernel in ("plain", "tiled"):
+            return self.kernel
+        if self.dropout or not self.mask.is_standard:
+            return "plain"
+        if at.platform == "tpu" and at.seq % TPU_LANES == 0:
+            return "fused"
+        if self.softcap is not None or self.sinks:
+            return "tiled"
+        return "fused" if at.platform == "gpu" and at.itemsize == 2 and at.seq % 2 == 0 else "plain"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentSpec(AttentionSpec):
+    """Keys and values come from a latent of `kv_rank`, and queries from one of `query_rank`, if that is set.
+
+    The last `rotary_dim` of `head_dim` turn. `bias` is on the layers that read or write the residual stream.
+    """
+
+    kv_rank: int
+    query_rank: int | None
+    rotary_dim: int
+    value_dim: int
+    latent_norm: NormSpec
+
+    def build(self, width: int, rngs: "nnx.Rngs", out_std: float) -> Any:
+        from zoo.layers.latent import LatentAttention
+
+        return (self.layer or LatentAttention)(self, width, rngs=rngs, out_std=out_std)
+
+    def parameters(self, width: int) -> int:
+        ranks = self.kv_rank + (self.query_rank or 0)
+        biases = ranks + self.rotary_dim + width if self.bias else 0
+        return self._weights(width) + self.latent_norm.parameters(ranks) + biases
+
+    def counts(self, width: int, at: Conditions) -> Counts:
+        ranks = self.kv_rank + (self.query_rank or 0)
+        per_head = 2 * self.head_dim - self.rotary_dim + 2 * self.value_dim  # q, the key and value, and the mix
+        gathered = self.kv_rank + self.rotary_dim + (self.query_rank or width)  # in place of the branch's input
+        return self._mixing(at, self.heads, self.value_dim) + Counts(
+            flops=FLOPS_PER_WEIGHT * self._weights(width),
+            products=ranks + self.rotary_dim + self.heads * per_head + width,
+            others=ranks + self.heads * 2 * self.head_dim,  # the normed latents; the keys and values for the kernel
+            working=self.heads * 3 * self.head_dim,  # the gradients of q, k and v
+            gathers=1.5 * (gathered / width - 1),  # once each way, and again for the backward pass
+        )
+
+    def _weights(self, width: int) -> int:
+        queries = self.heads * self.head_dim
+        to_queries = self.query_rank * (width + queries) if self.query_rank else width * queries
+        from_latent = self.kv_rank * self.heads * (self.head_dim - self.rotary_dim + self.value_dim)
+        return to_queries + from_latent + width * (self.kv_rank + self.rotary_dim + self.heads * self.value_dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,10 +208,17 @@ class MLPSpec:
 
 @dataclasses.dataclass(frozen=True)
 class RouterSpec:
-    """Each token takes its `top_k` experts, weighted by a softmax over those. Override `choose` for another way."""
+    """Each token takes its `top_k` experts, weighted by a softmax over those, or without `renormalize` over all.
+
+    `bias` is added to the logits. With a `balance_rate`, another bias moves the choice but not the weights, and a
+    training step moves it that far towards an even load. Override `choose` for another way.
+    """
 
     experts: int
     top_k: int
+    renormalize: bool = True
+    bias: bool = False
+    balance_rate: float | None = None
 
     def build(self, width: int, rngs: "nnx.Rngs") -> "nnx.Param":
         from zoo.layers.base import normal, param
@@ -147,54 +226,78 @@ class RouterSpec:
 
         return param(normal(rngs, (width, self.experts), 0.02), ["embed", "routes"], Role.ROUTER)
 
-    def choose(self, logits: "jax.Array") -> tuple["jax.Array", "jax.Array"]:
+    def choose(self, logits: "jax.Array", choice_bias: Any = 0.0) -> tuple["jax.Array", "jax.Array"]:
         """From float32 `[batch, seq, experts]` to the weights and the numbers of the picks, `[batch, seq, top_k]`."""
         import jax
 
-        choices = jax.lax.top_k(jax.lax.stop_gradient(logits), self.top_k)[1]
-        picked = (jax.nn.one_hot(choices, self.experts, dtype=logits.dtype) * logits[:, :, None]).sum(-1)
-        return jax.nn.softmax(picked), choices
+        choices = jax.lax.top_k(jax.lax.stop_gradient(logits + choice_bias), self.top_k)[1]
+        if self.renormalize:
+            return jax.nn.softmax(self.picked(logits, choices)), choices
+        return self.picked(jax.nn.softmax(logits), choices), choices
+
+    def probabilities(self, logits: "jax.Array") -> "jax.Array":
+        """For the balance loss."""
+        import jax
+
+        return jax.nn.softmax(logits)
+
+    def picked(self, scores: "jax.Array", choices: "jax.Array") -> "jax.Array":
+        """The scores of the picks, in a way whose gradient needs no scatter."""
+        import jax
+
+        return (jax.nn.one_hot(choices, self.experts, dtype=scores.dtype) * scores[:, :, None]).sum(-1)
 
     def parameters(self, width: int) -> int:
-        return width * self.experts
+        biases = [self.bias, self.balance_rate is not None].count(True)
+        return (width + biases) * self.experts
 
     def counts(self, width: int, at: Conditions) -> Counts:
-        return Counts(flops=FLOPS_PER_WEIGHT * self.parameters(width))
+        return Counts(flops=FLOPS_PER_WEIGHT * width * self.experts)
 
 
 @dataclasses.dataclass(frozen=True)
 class ExpertsSpec:
-    """SwiGLU experts, each of `hidden` units."""
+    """The arguments of `Experts`. Each expert has `hidden` units."""
 
     hidden: int
     router: RouterSpec
     layer: type | None = None
+    activation: Callable[..., Any] | None = None
+    bias: bool = False
+    shared: MLPSpec | None = None
 
     def build(self, width: int, rngs: "nnx.Rngs", out_std: float) -> Any:
         from zoo.layers.experts import Experts
 
         sizes = width, self.hidden, self.router.experts, self.router.top_k
-        return (self.layer or Experts)(*sizes, rngs=rngs, out_std=out_std, router=self.router)
+        settings = {name: getattr(self, name) for name in ("router", "activation", "bias", "shared")}
+        return (self.layer or Experts)(*sizes, rngs=rngs, out_std=out_std, **settings)
 
     def parameters(self, width: int) -> int:
-        return self.router.parameters(width) + self.router.experts * 3 * self.hidden * width
+        routed = self.router.experts * MLPSpec(self.hidden, bias=self.bias).parameters(width)
+        return self.router.parameters(width) + routed + (self.shared.parameters(width) if self.shared else 0)
 
     def counts(self, width: int, at: Conditions) -> Counts:
         rows = self.router.top_k * (HEADROOM if at.ep > 1 else 1)
         gate_and_up = 2 * rows * self.hidden
         routed = rows * width * at.tp  # each of tp's devices has the rows whole
-        return self.router.counts(width, at) + Counts(
+        shared = self.shared.counts(width, at) + Counts(gathers=2) if self.shared else Counts()
+        experts = Counts(
             flops=FLOPS_PER_WEIGHT * self.router.top_k * 3 * self.hidden * width,
             products=gate_and_up + routed,
             others=rows * self.hidden,
             working=gate_and_up + 2 * routed,
             routed=routed,
         )
+        return self.router.counts(width, at) + shared + experts
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockSpec:
-    """Each of the two branches has a `norm` before it and a `norm_after` it, and is multiplied by `branch_scale`."""
+    """Each of the two branches has a `norm` before it and a `norm_after` it, and is multiplied by `branch_scale`.
+
+    With `parallel`, both read the block's input.
+    """
 
     width: int
     attention: AttentionSpec
@@ -205,6 +308,7 @@ class BlockSpec:
     dropout: float = 0.0
     out_std: float = 0.02  # of the initial values of each branch's last matrix
     layer: type | None = None
+    parallel: bool = False
 
     def build(self, rngs: "nnx.Rngs") -> Any:
         from zoo.layers.block import Block

@@ -10,6 +10,8 @@ from flax import nnx
 
 from zoo import layers
 from zoo.layers.block import MixerBlock
+from zoo.layers.embedding import ClassToken
+from zoo.layers.latent import LatentAttention
 from zoo.layers.linear import Adapter
 from zoo.layers.stacks import Stacking, stacks_in
 from zoo.models.base import Model
@@ -29,7 +31,7 @@ HARMLESS_METHODS = {"__init__", "__repr__", "__str__", "loss", "describe", "trai
 
 TESTED_PARTS = (
     *(Decoder, Classifier, MixerBlock, layers.Block, layers.Attention, layers.MLP, layers.Experts, layers.Linear),
-    *(layers.Embedding, layers.PositionEmbedding, layers.LayerNorm, layers.RMSNorm),
+    *(layers.Embedding, layers.PositionEmbedding, layers.LayerNorm, layers.RMSNorm, LatentAttention, ClassToken),
 )
 
 

@@ -1,13 +1,17 @@
-"""The image classifier: patches, a stack of blocks, and a head on their mean."""
+"""The image classifier: patches, a stack of blocks, and a head on their mean or on a class token."""
 
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
 from zoo.data.batch import check_images
+from zoo.layers.attention import Attention
+from zoo.layers.base import dropout, split_key
+from zoo.layers.embedding import ClassToken, PositionEmbedding
 from zoo.layers.linear import Linear
 from zoo.layers.stacks import compiled, describe_stack, run_stack, stack
 from zoo.models.base import Key, Model
@@ -27,23 +31,40 @@ class Classifier(Model):
         self.spec = spec
         width = {"embed": spec.width}
         self.stem = Linear({"pixels": spec.pixels}, width, rngs=rngs, std=spec.pixels**-0.5, role="table")
+        self.class_token = ClassToken(spec.width, rngs=rngs) if spec.class_token else None
+        self.positions = (
+            PositionEmbedding(spec.tokens(), spec.width, rngs=rngs, axis="patches") if spec.class_token else None
+        )
         self.blocks = stack(spec.blocks[0].build, len(spec.blocks), rngs)
         self.norm = spec.norm.build(spec.width)
         self.head = Linear(width, {"classes": spec.classes}, rngs=rngs, std=0.0, role="table")
         super().__init__(config, rngs, drops=bool(config.dropout))
 
     def __call__(self, inputs: Images) -> Float[Array, "batch classes"]:
-        """Float32 logits for RGB images: uint8, or floats that are scaled to [-1, 1] already."""
+        """Float32 logits for RGB images: uint8, or floats that are normalised already, by default to [-1, 1]."""
         return self._logits(check_images(inputs, self.config.image_size), self._key())
 
     def describe(self, seq_len: int | None = None) -> Mapping[str, str]:
-        return {"layers": describe_stack(self.blocks, self.config.remat, self.config.scan)}
+        attention = getattr(self.blocks, "attention", None)
+        found = (
+            {"attention": attention.choose_kernel(self.spec.tokens())[1]} if isinstance(attention, Attention) else {}
+        )
+        return {**found, "layers": describe_stack(self.blocks, self.config.remat, self.config.scan)}
 
     @compiled()
     def _logits(self, images: Images, key: Key) -> jax.Array:
         c = self.config
         side = c.image_size // c.patch_size
-        x = images / 127.5 - 1 if images.dtype == jnp.uint8 else images
+        mean, std = np.array([self.spec.mean, self.spec.std], np.float32)
+        x = images / (255 * std) - mean / std if images.dtype == jnp.uint8 else images
         x = x.reshape(-1, side, c.patch_size, side, c.patch_size, 3).swapaxes(2, 3).reshape(-1, c.patches, c.pixels)
-        x = run_stack(self.blocks, self.stem(x), key=key, remat=c.remat, scan=c.scan)
-        return self.head(self.norm(x).mean(1, dtype=jnp.float32)).astype(jnp.float32)
+        x = self.stem(x)
+        if self.class_token is None or self.positions is None:
+            x = run_stack(self.blocks, x, key=key, remat=c.remat, scan=c.scan)
+            return self.head(self.norm(x).mean(1, dtype=jnp.float32)).astype(jnp.float32)
+        embedding_key, key = split_key(key, 2)
+        x = self.positions(self.class_token(x), jnp.arange(self.spec.tokens())[None])
+        x, _ = run_stack(
+            self.blocks, dropout(x, c.dropout, embedding_key), None, None, key=key, remat=c.remat, scan=c.scan
+        )
+        return self.head(self.norm(x[:, 0])).astype(jnp.float32)

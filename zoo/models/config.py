@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from zoo.errors import ZooError, check_int, check_number, unknown
-from zoo.layers.rotary import Rotary
+from zoo.layers.rotary import Rotary, Yarn, yarn_magnitude
 from zoo.layers.specs import AttentionSpec, BlockSpec, ExpertsSpec, Mask, MLPSpec, NormSpec, RouterSpec
 from zoo.models.fields import conform
 from zoo.models.specs import DecoderSpec, ModelSpec, flops_per_example
@@ -68,6 +68,10 @@ class Config:
     def flops_per_example(self, seq_len: int | None = None) -> int:
         return flops_per_example(self.spec(), seq_len)
 
+    def for_fine_tuning(self) -> dict[str, Any]:
+        """The fields that change, unless the user sets them, when training starts from trained weights."""
+        return {}
+
     def fields(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
@@ -81,6 +85,12 @@ class Config:
         for name in names:
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name))
+
+    def _check_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ZooError(f"{name} must be above 0, not {value!r}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,6 +111,11 @@ class DecoderConfig(Config):
     norm: str = "layer"
     activation: str = "gelu_tanh"
     bias: bool = True
+    qkv_bias: bool | None = None
+    out_bias: bool | None = None
+    parallel: bool = False
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
     tied: bool = True
     positions: str = "learned"
     rope_theta: float = 10_000.0
@@ -109,8 +124,16 @@ class DecoderConfig(Config):
     rope_low: float = 1.0
     rope_high: float = 4.0
     rope_original_len: int = 8192
+    rope_fraction: float = 1.0
+    rope_magnitude: float | None = None
+    yarn_slow: float = 1.0
+    yarn_fast: float = 32.0
+    yarn_truncate: bool = True
     experts: int = 0
     top_k: int = 2
+    expert_width: int | None = None
+    dense_layers: tuple[int, ...] = ()
+    renormalize: bool = True
     balance_coef: float = 0.01
     z_coef: float = 0.001
     attention_dropout: float = 0.0
@@ -121,20 +144,21 @@ class DecoderConfig(Config):
     shaping: ClassVar[tuple[str, ...]] = (
         *Config.shaping,
         *("vocab_size", "seq_len", "kv_heads", "head_dim", "qk_norm", "norm", "bias", "tied", "positions", "experts"),
+        *("qkv_bias", "out_bias", "expert_width", "dense_layers"),
     )
     choices: ClassVar[Mapping[str, tuple[str, ...]]] = {
         **Config.choices,
         "norm": ("layer", "rms"),
         "activation": ("gelu_tanh", "gelu", "swiglu", "geglu"),
         "positions": ("learned", "rotary"),
-        "rope_scaling": ("llama3", "linear"),
-        "attention": ("auto", "plain", "cudnn", "splash"),
+        "rope_scaling": ("llama3", "linear", "yarn"),
+        "attention": ("auto", "plain", "tiled", "cudnn", "splash"),
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts("heads", "vocab_size", "seq_len", "kv_heads", "head_dim", "window", "top_k")
-        self._check_counts("rope_original_len", "loss_chunk")
+        self._check_counts("rope_original_len", "loss_chunk", "expert_width")
         check_int("experts", self.experts, least=0)
         check_number("attention_dropout", self.attention_dropout, below=1)
         for name in ("balance_coef", "z_coef", "rope_theta", "rope_factor", "rope_low", "rope_high"):
@@ -143,10 +167,17 @@ class DecoderConfig(Config):
             raise ZooError(f"width ({self.width}) must be a multiple of heads ({self.heads}), or head_dim must be set.")
         if self.heads % (self.kv_heads or 1):
             raise ZooError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads}).")
-        if self.positions == "rotary" and self.head_size % 2:
-            raise ZooError(f"Rotary positions need heads of an even size, not {self.head_size}.")
+        self._check_positive("attention_softcap", "logit_softcap", "rope_magnitude", "yarn_slow", "yarn_fast")
+        if not 0 < self.rope_fraction <= 1:
+            raise ZooError(f"rope_fraction must be above 0 and at most 1, not {self.rope_fraction}.")
+        if self.positions == "rotary" and (self.turning_size % 2 or not self.turning_size):
+            raise ZooError(
+                f"Rotary positions need heads of an even size in the part that turns, not {self.turning_size}."
+            )
         if not (self.rope_theta > 0 and self.rope_factor > 0 and self.rope_low < self.rope_high):
             raise ZooError("rope_theta and rope_factor must be above 0, and rope_low below rope_high.")
+        for layer in self.dense_layers:
+            check_int("Each of dense_layers", layer, least=0)
         if not re.fullmatch("[LG]+", self.window_pattern):
             raise ZooError(
                 "window_pattern has an L for a layer with the window and a G for one without, like LLLG, and repeats. "
@@ -161,6 +192,17 @@ class DecoderConfig(Config):
     def head_size(self) -> int:
         return self.head_dim or self.width // self.heads
 
+    @property
+    def turning_size(self) -> int:
+        """The dimensions of a head that rotary positions turn."""
+        return int(self.head_size * self.rope_fraction)
+
+    @property
+    def attention_biases(self) -> tuple[bool, bool]:
+        """On q, k and v, and on the output."""
+        qkv, out = (self.bias if own is None else own for own in (self.qkv_bias, self.out_bias))
+        return qkv, out
+
     def is_local(self, layer: int) -> bool:
         """Whether this layer has the window, if there is one."""
         return self.window_pattern[layer % len(self.window_pattern)] == "L"
@@ -171,14 +213,26 @@ class DecoderConfig(Config):
     def rotary(self, layer: int) -> Rotary | None:
         if self.positions != "rotary":
             return None
+        plain = Rotary(self.rope_theta, fraction=self.rope_fraction, magnitude=self.rope_magnitude or 1.0)
         if self.rope_factor == 1:
-            return Rotary(self.rope_theta)
+            return plain
         if self.rope_scaling == "linear":
-            return Rotary(self.rope_theta, self.rope_factor, linear=True)
-        return Rotary(self.rope_theta, self.rope_factor, self.rope_low, self.rope_high, self.rope_original_len)
+            return dataclasses.replace(plain, factor=self.rope_factor, linear=True)
+        scaled: dict[str, Any] = vars(plain) | {"factor": self.rope_factor, "original_len": self.rope_original_len}
+        if self.rope_scaling == "llama3":
+            return dataclasses.replace(Rotary(**scaled), low=self.rope_low, high=self.rope_high)
+        scaled["magnitude"] = self.rope_magnitude or yarn_magnitude(self.rope_factor)
+        scaled |= {"low": self.yarn_slow, "high": self.yarn_fast}
+        return Yarn(**scaled, truncate=self.yarn_truncate)
+
+    def mlp(self, layer: int) -> MLPSpec | ExpertsSpec:
+        if not self.experts or layer in self.dense_layers:
+            return MLPSpec(self.hidden, self.activation, self.bias)
+        return ExpertsSpec(self.expert_width or self.hidden, RouterSpec(self.experts, self.top_k, self.renormalize))
 
     def block(self, layer: int) -> BlockSpec:
         windowed = self.window is not None and self.window < self.seq_len and self.is_local(layer)
+        qkv_bias, out_bias = self.attention_biases
         attention = AttentionSpec(
             self.heads,
             self.kv_heads or self.heads,
@@ -186,19 +240,27 @@ class DecoderConfig(Config):
             mask=Mask(window=self.window if windowed else None),
             rotary=self.rotary(layer),
             qk_norm=self.norm_spec() if self.qk_norm else None,
-            bias=self.bias,
+            bias=qkv_bias,
+            out_bias=out_bias,
+            softcap=self.attention_softcap,
             dropout=self.attention_dropout,
             kernel=self.attention,
         )
-        dense = MLPSpec(self.hidden, self.activation, self.bias)
-        mlp = ExpertsSpec(self.hidden, RouterSpec(self.experts, self.top_k)) if self.experts else dense
-        out_std = 0.02 / math.sqrt(2 * self.layers)  # keeps the residual stream's variance flat in depth
-        return BlockSpec(self.width, attention, mlp, self.norm_spec(), dropout=self.dropout, out_std=out_std)
+        return BlockSpec(
+            self.width,
+            attention,
+            self.mlp(layer),
+            self.norm_spec(),
+            dropout=self.dropout,
+            out_std=0.02 / math.sqrt(2 * self.layers),  # keeps the residual stream's variance flat in depth
+            parallel=self.parallel,
+        )
 
     def spec(self) -> DecoderSpec:
         blocks = tuple(map(self.block, range(self.layers)))
         positions = self.seq_len if self.positions == "learned" else None
-        return DecoderSpec(self.vocab_size, self.width, blocks, self.norm_spec(), self.tied, positions)
+        shape = self.vocab_size, self.width, blocks, self.norm_spec(), self.tied, positions
+        return DecoderSpec(*shape, logit_softcap=self.logit_softcap)
 
     def build(self, rngs: "nnx.Rngs") -> "Model":
         from zoo.models.decoder import Decoder
@@ -213,8 +275,13 @@ class ImageConfig(Config):
     image_size: int
     patch_size: int
     classes: int
+    resize: str = "crop"
 
     shaping: ClassVar[tuple[str, ...]] = (*Config.shaping, "image_size", "patch_size", "classes")
+    choices: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        **Config.choices,
+        "resize": ("crop", "stretch", "stretch_bicubic"),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,9 +15,10 @@ from zoo.kernels.loss import nan_if_outside
 from zoo.layers.attention import Attention
 from zoo.layers.base import dropout, overrides, split_key
 from zoo.layers.cache import decoding_step
-from zoo.layers.embedding import Embedding, PositionEmbedding, Vocabulary
+from zoo.layers.embedding import Embedding, PositionEmbedding, Vocabulary, tiles_of
+from zoo.layers.loops import with_settings
 from zoo.layers.specs import ExpertsSpec
-from zoo.layers.stacks import compiled, describe_stack, run_stack
+from zoo.layers.stacks import compiled, depth_of, describe_stack, run_stack, stacking_of
 from zoo.models.base import Key, Model, call_on_rows
 from zoo.models.config import DecoderConfig
 from zoo.models.routing import REQUEST, USAGE, Request
@@ -57,14 +58,14 @@ class Decoder(Model):
 
     def __init__(self, config: DecoderConfig, rngs: nnx.Rngs, spec: DecoderSpec | None = None) -> None:
         self.spec = spec = spec or config.spec()
-        self.embedding = Embedding(spec.vocab_size, spec.width, rngs=rngs)
+        self.embedding = Embedding(spec.vocab_size, spec.width, rngs=rngs, softcap=spec.logit_softcap)
         self.embedding_scale = spec.embedding_scale
         self.positions = PositionEmbedding(spec.positions, spec.width, rngs=rngs) if spec.positions else None
         self.stacks = tuple(stack.name for stack in spec.stacks())
         for stack in spec.stacks():
             setattr(self, stack.name, stack.build(rngs))
         self.norm = spec.norm.build(spec.width)
-        self.head = None if spec.tied else Embedding(spec.vocab_size, spec.width, rngs=rngs)
+        self.head = None if spec.tied else Embedding(spec.vocab_size, spec.width, rngs=rngs, softcap=spec.logit_softcap)
         self.logit_scale = spec.logit_scale
         drops = config.dropout > 0 or any(block.dropout or block.attention.dropout for block in spec.blocks)
         super().__init__(config, rngs, drops)
@@ -95,7 +96,7 @@ class Decoder(Model):
         weight = jnp.sum(rows.weights, axis=1, dtype=jnp.float32)
         if not routing:
             return logprobs, jnp.zeros_like(weight)
-        extra = self._router_loss(routing["balance_loss"].array.mean(0), routing["z_loss"].array.mean(0))
+        extra = self._router_loss({name: rows.array for name, rows in routing.items()})
         return logprobs, extra / jnp.where(weight == 0, 1, weight)
 
     def loss(self, batch: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, Sums]:
@@ -107,21 +108,26 @@ class Decoder(Model):
         USAGE.current().taken = True
         if not routing:
             return total, weight, {}
-        balance = routing["balance_loss"].mean()  # over the layers
-        z = routing["z_loss"].mean()
-        metrics = {**routing, "loss": total, "balance_loss": balance, "z_loss": z}
-        return total + self._router_loss(balance, z), weight, metrics
+        means = {name: routing[name].mean() for name in ("balance_loss", "z_loss")}  # over the layers
+        metrics = {"expert_load": routing["expert_load"], "loss": total, **means}
+        return total + self._router_loss(routing), weight, metrics
 
     def describe(self, seq_len: int | None) -> dict[str, str]:
         c = self.config
         blocks = getattr(self, self.stacks[-1])
-        own = not isinstance(getattr(blocks, "attention", None), Attention)
-        found = {"attention": "the model's own" if own else blocks.attention.choose_kernel(seq_len)[1]}
+        found = {"attention": "the model's own"}
+        if isinstance(getattr(blocks, "attention", None), Attention):
+            kinds = dict.fromkeys(stacking_of(blocks).each(depth_of(blocks)))
+            each = (with_settings(nnx.clone(blocks), settings).attention for settings in kinds)
+            found["attention"] = "; ".join(dict.fromkeys(attention.choose_kernel(seq_len)[1] for attention in each))
         if windows := [block.attention.mask.window for block in self.spec.blocks if block.attention.mask.window]:
             found["window"] = f"{max(windows):,} tokens, in {len(windows)} of {len(self.spec.blocks)} layers"
         if routers := [block.mlp.router for block in self.spec.blocks if isinstance(block.mlp, ExpertsSpec)]:
             product = grouped.choose(layout_of(self).platform).name
             found["experts"] = f"top {routers[0].top_k} of {routers[0].experts}, {product} grouped product"
+            if routers[0].balance_rate is not None:
+                moves = routers[0].balance_rate and not self.lora
+                found["routers"] = f"their bias {'balances the load' if moves else 'is kept as it is'}"
         if overrides(self, Decoder):
             found["loss"] = f"through {type(self).__name__}.__call__, which forms all the logits"
         return {**found, "layers": describe_stack(blocks, c.remat, c.scan)}
@@ -163,19 +169,21 @@ class Decoder(Model):
 
     @compiled("per_token", "by_row")
     def _fused_score(self, rows: Scored, key: Key, *, per_token: bool, by_row: bool) -> tuple[jax.Array, Sums]:
-        x, table, routing = self._run(rows, key, by_row)
+        x, table, routing = self._run(rows, key, by_row, in_tiles=True)
         return self._score_hidden(self.norm(x), table, rows, per_token), routing
 
     def _run(
-        self, rows: Rows | Scored, key: Key, by_row: bool, every_layer: bool = False
-    ) -> tuple[Hidden, Vocabulary, Sums]:
-        """The last block's output, or every block's. The embedding's table comes too, so that it is gathered once."""
+        self, rows: Rows | Scored, key: Key, by_row: bool, every_layer: bool = False, in_tiles: bool = False
+    ) -> tuple[Hidden, Vocabulary | None, Sums]:
+        """The last block's output, or every block's. The embedding's table comes too, so that it is gathered once.
+
+        With `in_tiles`, a large tied table is never gathered whole, and so does not come.
+        """
         c = self.config
         step = decoding_step()
         length = rows.inputs.shape[1]
         embedding_key, key = split_key(key, 2)
-        table = self.embedding.gathered()
-        x = self.embedding(rows.inputs) if overrides(self.embedding, Embedding) else table.lookup(rows.inputs)
+        x, table = self._embed(rows.inputs, in_tiles)
         x = x if self.embedding_scale == 1 else x * self.embedding_scale
         if self.positions is not None:
             x = self.positions(x, jnp.maximum(step.positions(length), 0) if step else positions(length, rows.segments))
@@ -196,12 +204,21 @@ class Decoder(Model):
         routing = jax.tree.map(lambda *parts: jnp.concatenate(parts), *routings) if routings else {}
         return jnp.concatenate(outputs) if every_layer else x, table, routing
 
+    def _embed(self, inputs: Tokens, in_tiles: bool) -> tuple[Hidden, Vocabulary | None]:
+        if overrides(self.embedding, Embedding):
+            return self.embedding(inputs), None
+        tiles = tiles_of(self.embedding, inputs) if in_tiles and self.head is None else 1
+        if tiles > 1:
+            return self.embedding.lookup_in_tiles(inputs, tiles), None
+        table = self.embedding.gathered()
+        return table.lookup(inputs), table
+
     def _logits_of(self, x: Hidden, table: Vocabulary | None = None) -> jax.Array:
         head = self.head.gathered() if self.head else table or self.embedding.gathered()
         return head.logits(self._scaled(x[:, -1:] if decoding_step() else x))
 
     def _score_hidden(self, x: Hidden, table: Vocabulary | None, rows: Scored, per_token: bool) -> jax.Array:
-        head: Any = self.head or table or self.embedding.gathered()
+        head: Any = self.head or table or self.embedding
         if per_token:
             return head.logprobs(self._scaled(x), rows.targets, self.config.loss_chunk)
         return head.cross_entropy(self._scaled(x), rows.targets, rows.weights, self.config.loss_chunk)
@@ -209,11 +226,14 @@ class Decoder(Model):
     def _scaled(self, x: Hidden) -> Hidden:
         return x if self.logit_scale == 1 else x * self.logit_scale
 
-    def _router_loss(self, balance: jax.Array, z: jax.Array) -> jax.Array:
-        return self.config.balance_coef * balance + self.config.z_coef * z
+    def _router_loss(self, routing: Sums) -> jax.Array:
+        loss = self.config.balance_coef * routing["balance_loss"].mean(0) + self.config.z_coef * routing["z_loss"].mean(
+            0
+        )
+        return loss + routing["imbalance"].sum(0) if "imbalance" in routing else loss
 
     def _note_routing(self, routing: Sums) -> None:
-        if routing and (self.config.balance_coef or self.config.z_coef):
+        if routing and (self.config.balance_coef or self.config.z_coef or "imbalance" in routing):
             USAGE.current().routed = True
 
     def _rows(self, batch: Mapping[str, Any]) -> Scored:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ class Link:
     """The tensor `name` holds `[index]` of each of `paths`, side by side.
 
     It keeps `rows` leading dimensions of ours apart and merges the rest; `merge` merges those leading ones too. A
-    `transposed` matrix is `[out, in]`. A `patch` size marks a convolution over patches.
+    `transposed` matrix is `[out, in]`. A `patch` size marks a convolution over patches. `interleaved` paths take
+    turns, along the first of the merged dimensions. `units` counts leading dimensions of length 1 that only theirs has.
     """
 
     name: str
@@ -25,6 +27,8 @@ class Link:
     transposed: bool = False
     merge: bool = True
     patch: int = 0
+    interleaved: bool = False
+    units: int = 0
 
     def shape(self, shapes: Shapes) -> tuple[int, ...]:
         own = [tuple(shapes[path][len(self.index) :]) for path in self.paths]
@@ -33,7 +37,7 @@ class Link:
         if self.patch:
             return (columns, 3, self.patch, self.patch) if self.transposed else (self.patch, self.patch, 3, columns)
         rows = (math.prod(rows),) if self.merge and rows else rows
-        return (*rows[:-1], columns, rows[-1]) if self.transposed else (*rows, columns)
+        return (1,) * self.units + ((*rows[:-1], columns, rows[-1]) if self.transposed else (*rows, columns))
 
     def read(self, read: Reader, path: str, shapes: Shapes, box: Sequence[range]) -> np.ndarray:
         """The part of our parameter that `box` spans, beyond `index`. Little more than that is read from the file."""
@@ -46,15 +50,19 @@ class Link:
         starts = [0] if self.merge and self.rows else list(range(self.rows))
         groups = list(zip([*starts, self.rows], [*starts[1:], *([self.rows] if starts else []), len(own)], strict=True))
         before = sum(math.prod(shapes[other][len(self.index) + self.rows :]) for other in self._before(path))
-        theirs = []
+        turns = len(self.paths) if self.interleaved else 1
+        theirs = [slice(None)] * self.units
         shape = list(own)
         for first, stop in groups:
-            inner = math.prod(own[first + 1 : stop])
-            offset = before if first == self.rows else 0
+            is_columns = first == self.rows
+            inner = math.prod(own[first + 1 : stop]) * (turns if is_columns else 1)
+            offset = before if is_columns and not self.interleaved else 0
             theirs.append(slice(offset + box[first].start * inner, offset + box[first].stop * inner))
             shape[first] = len(box[first])
             cuts[first] = slice(None)
         piece = read((*theirs[:-2], theirs[-1], theirs[-2])).mT if self.transposed else read(tuple(theirs))
+        if self.interleaved:
+            piece = piece.reshape(*piece.shape[:-1], shape[self.rows], turns, -1)[..., self.paths.index(path), :]
         return piece.reshape(shape)[tuple(cuts)]
 
     def _before(self, path: str) -> tuple[str, ...]:
@@ -63,7 +71,9 @@ class Link:
     def theirs(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         rows = parts[0].shape[: self.rows]
         rows = (self.patch, self.patch, 3) if self.patch else (math.prod(rows),) if self.merge and rows else rows
-        tensor = np.concatenate([part.reshape(*rows, -1) for part in parts], -1)
+        turns = (parts[0].shape[self.rows],) if self.interleaved else ()
+        tensor = np.concatenate([part.reshape(*rows, *turns, -1) for part in parts], -1)
+        tensor = tensor.reshape(*[1] * self.units, *rows, -1)
         return (tensor.transpose(3, 2, 0, 1) if self.patch else tensor.mT) if self.transposed else tensor
 
 
@@ -77,15 +87,27 @@ class Names:
     kernel: str = ".weight"  # how their names end
     scale: str = ".weight"
     bias: str = ".bias"
+    number: int | None = None  # of the layer, in the whole model
 
-    def tensor(self, name: str, *paths: str, rows: int = 1, transposed: bool = False, merge: bool = True) -> Link:
-        return Link(self.theirs + name, tuple(self.ours + path for path in paths), self.index, rows, transposed, merge)
+    def tensor(self, name: str, *paths: str, rows: int = 1, **form: Any) -> Link:
+        """`form` has any of the other fields of a `Link`."""
+        return Link(self.theirs + name, tuple(self.ours + path for path in paths), self.index, rows, **form)
 
-    def linear(self, name: str, *layers: str, rows: int = 1, transposed: bool = True, patch: int = 0) -> Iterator[Link]:
+    def linear(
+        self, name: str, *layers: str, rows: int = 1, transposed: bool = True, patch: int = 0, interleaved: bool = False
+    ) -> Iterator[Link]:
         """`rows` counts the dimensions of its input. PyTorch's matrices are `transposed`."""
-        kernel = self.tensor(name + self.kernel, *(f"{x}/kernel" for x in layers), rows=rows, transposed=transposed)
-        yield dataclasses.replace(kernel, patch=patch)
-        yield self.tensor(name + self.bias, *(f"{layer}/bias" for layer in layers), rows=0)
+        kernels, biases = ([f"{layer}/{kind}" for layer in layers] for kind in ("kernel", "bias"))
+        form = {"transposed": transposed, "patch": patch, "interleaved": interleaved}
+        yield self.tensor(name + self.kernel, *kernels, rows=rows, **form)
+        yield self.tensor(name + self.bias, *biases, rows=0, interleaved=interleaved)
+
+    def experts(self, count: int, name: str, **ours: str) -> Iterator[Link]:
+        """A matrix for each expert. `name` has places for its number and for a key of `ours`."""
+        for number in range(count):
+            expert = dataclasses.replace(self, index=(*self.index, number))
+            for theirs, path in ours.items():
+                yield expert.tensor(name.format(number, theirs) + self.kernel, path, transposed=True)
 
     def norm(self, name: str, layer: str) -> Iterator[Link]:
         yield self.tensor(name + self.scale, f"{layer}/scale", rows=0)

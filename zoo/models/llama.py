@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from zoo.models.architecture import NANO_RECIPE, Architecture, Recipe, Size
 from zoo.models.config import DecoderConfig
 from zoo.models.links import Link, Names
-from zoo.models.mapping import Settings, TransformersMapping, read_rope, write_rope
+from zoo.models.mapping import Settings, TransformersMapping
+from zoo.models.settings import read_rope, write_rope
 
 
 class LlamaMapping(TransformersMapping):
@@ -26,14 +27,14 @@ class LlamaMapping(TransformersMapping):
         "rms_norm_eps": ("norm_eps", 1e-6),
         "tie_word_embeddings": ("tied", False),
     }
-    keys = {**shape_keys, "attention_bias": ("bias", False), "mlp_bias": ("bias", False)}
+    keys = {**shape_keys, "attention_bias": ("qkv_bias", False), "mlp_bias": ("bias", False)}
     parts = {"norm": "rms", "positions": "rotary", "bias": False}
     activations = {"silu": "swiglu"}
     rope_theta: ClassVar[float] = 1e4  # their default
     buffers = re.compile(r"model\.layers\.\d+\.self_attn\.rotary_emb\.inv_freq")
 
     def read_more(self, left: Settings, fields: Settings) -> None:
-        fields |= read_rope(left, self.rope_theta)
+        fields |= read_rope(left, self.rope_theta, fields["seq_len"])
 
     def write_more(self, config: Any, original: Settings) -> Settings:
         return write_rope(config)
@@ -64,6 +65,27 @@ class LlamaMapping(TransformersMapping):
             yield from layer.linear(f"mlp.{name}_proj", f"mlp/{name}")
 
 
+class ExpertsMapping(LlamaMapping):
+    """For relatives with experts. Files have a matrix for each expert, or all of a layer's in one tensor."""
+
+    styles = ("by expert", "stacked")
+    parts = {**LlamaMapping.parts, "z_coef": 0.0}
+
+    def mlp_links(self, layer: Names, config: Any, style: str) -> Iterator[Link]:
+        if layer.number in config.dense_layers:
+            yield from super().mlp_links(layer, config, style)
+            return
+        yield layer.tensor("mlp.gate.weight", "mlp/router", transposed=True)
+        if style == "stacked":
+            form: dict[str, Any] = {"rows": 2, "transposed": True, "merge": False}
+            yield layer.tensor("mlp.experts.gate_up_proj", "mlp/gate", "mlp/up", **form)
+            yield layer.tensor("mlp.experts.down_proj", "mlp/down", **form)
+        else:
+            yield from layer.experts(
+                config.experts, "mlp.experts.{}.{}_proj", gate="mlp/gate", up="mlp/up", down="mlp/down"
+            )
+
+
 def llama(**fields: Any) -> DecoderConfig:
     return DecoderConfig(**LlamaMapping.parts, activation="swiglu", **fields)
 
@@ -75,6 +97,10 @@ SMOLLM2_135M = llama(
 LLAMA3_8B = llama(
     layers=32, width=4096, heads=32, kv_heads=8, mlp_width=14336, vocab_size=128256, seq_len=8192, rope_theta=5e5
 ).override({"tied": False, "remat": "full"})
+LLAMA3_1_8B = LLAMA3_8B.override({"seq_len": 131072, "rope_factor": 8.0})
+LLAMA3_2_1B = LLAMA3_1_8B.override(
+    {"layers": 16, "width": 2048, "mlp_width": 8192, "rope_factor": 32.0, "tied": True, "remat": "matmuls"}
+)
 
 
 def published(config: DecoderConfig, repository: str, batch_size: int, lr: float) -> Size:
@@ -90,5 +116,7 @@ LLAMA = Architecture(
         "llama-nano": Size(NANO, NANO_RECIPE),
         "llama-135m": published(SMOLLM2_135M, "HuggingFaceTB/SmolLM2-135M", batch_size=4, lr=1e-3),
         "llama-8b": published(LLAMA3_8B, "meta-llama/Meta-Llama-3-8B", batch_size=32, lr=3e-4),
+        "llama3.1-8b": published(LLAMA3_1_8B, "meta-llama/Llama-3.1-8B", batch_size=32, lr=3e-4),
+        "llama3.2-1b": published(LLAMA3_2_1B, "meta-llama/Llama-3.2-1B", batch_size=8, lr=4e-4),
     },
 )

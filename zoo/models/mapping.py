@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, check_number
 from zoo.models.config import Config, DecoderConfig
 from zoo.models.links import Link, Names
 from zoo.models.provenance import Provenance
@@ -21,12 +21,15 @@ HARMLESS = {
     use_bfloat16 tf_legacy_loss chunk_size_feed_forward is_decoder tie_encoder_decoder cross_attention_hidden_size
     loss_type name_or_path is_llama_config pretraining_tp n_ctx n_special predict_special_tokens summary_activation
     summary_first_dropout summary_proj_to_labels summary_type summary_use_proj reorder_and_upcast_attn attn_pdrop
-    embd_pdrop resid_pdrop attention_dropout router_aux_loss_coef router_jitter_noise max_sequence_length max_length
+    embd_pdrop resid_pdrop attention_dropout router_jitter_noise max_sequence_length max_length
     min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p typical_p
     repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids output_scores
     num_return_sequences return_dict_in_generate forced_bos_token_id forced_eos_token_id remove_invalid_values
     exponential_decay_length_penalty suppress_tokens begin_suppress_tokens cache_implementation""".split()  # noqa: SIM905
 }
+# These change no logits either, but would be untrue of an export.
+NOT_CARRIED = {"auto_map", "quantization_config"}
+AUX_LOSS = "router_aux_loss_coef"  # their loss counts each of a token's picks, and so is top_k times ours
 # Settings that are implemented at one value only.
 FIXED = {
     "scale_attn_weights": True,
@@ -37,12 +40,15 @@ FIXED = {
     "partial_rotary_factor": 1.0,
     "pruned_heads": {},
     "use_bidirectional_attention": False,
+    "attention_bias": False,
+    "mlp_bias": False,
 }
 
 
 class HubMapping(abc.ABC):
     styles: ClassVar[tuple[str, ...]] = ("usual",)  # the ways in which files name its tensors; the first is written
     buffers: ClassVar[re.Pattern[str] | None] = None  # constants that some files hold beside the weights
+    beside: ClassVar[tuple[str, ...]] = ()  # other JSON files, which come and go in the settings under their names
 
     @abc.abstractmethod
     def recognises(self, theirs: Settings) -> bool: ...
@@ -58,6 +64,14 @@ class HubMapping(abc.ABC):
     def links(self, config: Any, style: str) -> Iterable[Link]:
         """Links to parameters that the model does not have, such as biases, are left out later."""
 
+    def left_out(self, config: Any) -> Mapping[str, str]:
+        """Patterns for the tensors of parts that are not implemented and that the model works without, by what."""
+        return {}
+
+    def classes(self, theirs: Settings) -> Sequence[str] | None:
+        """The names of an image model's classes: None if unknown, and empty if the files have no head."""
+        return None
+
     def style_to_write(self, original: str | None) -> str:
         return original if original in self.styles else self.styles[0]
 
@@ -72,6 +86,9 @@ class TransformersMapping(HubMapping):
     title: ClassVar[str]  # their class
     keys: ClassVar[Mapping[str, tuple[str, Any]]]  # for each of their keys: our field, and their default
     parts: ClassVar[Mapping[str, Any]]  # our fields that the architecture fixes
+    aliases: ClassVar[Mapping[str, str]] = {}  # keys, by other names that they go by
+    idle: ClassVar[tuple[str, ...]] = ()  # keys that published configs carry and transformers does not read
+    fixed: ClassVar[Mapping[str, Any]] = {}  # keys that are implemented at one value only
     activation_key: ClassVar[str] = "hidden_act"
     activations: ClassVar[Mapping[str, str]]  # ours by their name; the first is their default
     layer_prefix: ClassVar[str] = "model.layers.{}."
@@ -87,13 +104,17 @@ class TransformersMapping(HubMapping):
         """The names of each layer's tensors."""
         for stack in config.spec().stacks():
             for index in range(len(stack.blocks)):
-                yield Names((prefix or self.layer_prefix).format(stack.start + index), f"{stack.name}/", (index,))
+                number = stack.start + index
+                yield Names((prefix or self.layer_prefix).format(number), f"{stack.name}/", (index,), number=number)
 
     def recognises(self, theirs: Settings) -> bool:
         return theirs.get("model_type") == self.model_type
 
     def read_config(self, config_type: type[Any], theirs: Settings, shapes: TensorShapes) -> DecoderConfig:
-        left = {key: value for key, value in theirs.items() if key not in HARMLESS and not key.startswith("_")}
+        left = significant(theirs, self.idle)
+        for alias, key in self.aliases.items():
+            if alias in left and left.setdefault(key, left[alias]) != left.pop(alias):
+                raise ZooError(f"{alias} differs from {key}, which is another name for it.")
         fields = dict(self.parts)
         taken_from: dict[str, str] = {}
         for key, (field, default) in self.keys.items():
@@ -107,18 +128,19 @@ class TransformersMapping(HubMapping):
             raise ZooError(f"{self.activation_key} = {activation!r} is not implemented.")
         fields["activation"] = self.activations[activation]
         self.read_more(left, fields)
+        fields.setdefault("out_bias", fields.get("qkv_bias"))
+        fields |= {name: None for name in ("qkv_bias", "out_bias") if fields.get(name) == fields.get("bias")}
+        aux_loss = left.pop(AUX_LOSS, None)
         config = config_type(**fields)
         if config.head_size * config.heads == config.width:
             config = config.override({"head_dim": None})
+        if config.experts and aux_loss is not None:
+            check_number(AUX_LOSS, aux_loss)
+            config = config.override({"balance_coef": aux_loss * config.top_k})
         window = left.get("sliding_window")
         if isinstance(window, int) and window >= config.seq_len:
             del left["sliding_window"]
-        for key, value in left.items():
-            if value is not None and value != {**FIXED, "head_dim": config.head_size}.get(key):
-                raise ZooError(
-                    f"{key} = {value!r:.80} is not implemented. If it does not affect the model, delete it in a local "
-                    "copy."
-                )
+        refuse_unknown(left, {**FIXED, "head_dim": config.head_size, **self.fixed})
         return config
 
     def write_config(self, config: DecoderConfig, provenance: Provenance) -> Settings:
@@ -128,6 +150,8 @@ class TransformersMapping(HubMapping):
             "mlp_width": config.hidden,
             "kv_heads": config.kv_heads or config.heads,
             "head_dim": config.head_size,
+            "qkv_bias": config.attention_biases[0],
+            "expert_width": config.expert_width or config.hidden,
         }
         fields = {**config.fields(), **settled}
         activations = [name for name, ours in self.activations.items() if ours == config.activation]
@@ -137,57 +161,20 @@ class TransformersMapping(HubMapping):
             "architectures": [self.title],
             self.activation_key: [*activations, *self.activations][0],
             **{key: fields[field] for key, (field, _) in self.keys.items()},
+            **({AUX_LOSS: config.balance_coef / config.top_k} if config.experts else {}),
             **self.write_more(config, original),
         }
 
 
-LLAMA3 = {
-    "factor": "rope_factor",
-    "low_freq_factor": "rope_low",
-    "high_freq_factor": "rope_high",
-    "original_max_position_embeddings": "rope_original_len",
-}
-ROPE_SCALINGS: dict[str, dict[str, str]] = {"default": {}, "linear": {"factor": "rope_factor"}, "llama3": LLAMA3}
-LAYER_TYPES = {"sliding_attention": "L", "full_attention": "G"}
+def significant(theirs: Settings, idle: Iterable[str] = ()) -> Settings:
+    """Without the keys that are known to change no logits."""
+    ignored = {*HARMLESS, *NOT_CARRIED, *idle}
+    return {key: value for key, value in theirs.items() if key not in ignored and not key.startswith("_")}
 
 
-def pop_object(left: Settings, key: str) -> Settings:
-    value = left.pop(key, None) or {}
-    if not isinstance(value, dict):
-        raise ZooError(f"{key} must be an object, not {value!r}.")
-    return dict(value)
-
-
-def read_rope(left: Settings, theta: float) -> Settings:
-    """Our fields for the rotation, from either version's keys. Those that it does not know stay in `left`."""
-    rope = {"rope_theta": left.pop("rope_theta", None) or theta}
-    rope |= pop_object(left, "rope_scaling") | pop_object(left, "rope_parameters")
-    old_name = rope.pop("type", "default")
-    kind = rope.pop("rope_type", old_name)
-    fields = {"rope_theta": rope.pop("rope_theta")}
-    if kind not in list(ROPE_SCALINGS) or not ROPE_SCALINGS[kind].keys() <= rope.keys():
-        raise ZooError(f"rotary scaling of the type {kind!r} with {sorted(rope)} is not implemented.")
-    if kind != "default":
-        fields |= {"rope_scaling": kind, **{field: rope.pop(key) for key, field in ROPE_SCALINGS[kind].items()}}
-    left |= rope
-    return fields
-
-
-def write_rope(config: DecoderConfig) -> Settings:
-    keys = ROPE_SCALINGS[config.rope_scaling]
-    scaling = {"rope_type": config.rope_scaling, **{key: getattr(config, field) for key, field in keys.items()}}
-    return {"rope_theta": config.rope_theta, "rope_scaling": scaling if config.rope_factor != 1 else None}
-
-
-def read_window_pattern(layer_types: Any, layers: Any) -> str:
-    """The shortest pattern that gives these `layer_types`."""
-    known = isinstance(layer_types, list) and all(kind in list(LAYER_TYPES) for kind in layer_types)
-    if not known or not layer_types or len(layer_types) != layers:
-        raise ZooError(f"layer_types must name {' or '.join(LAYER_TYPES)} for each of the {layers} layers.")
-    letters = "".join(LAYER_TYPES[kind] for kind in layer_types)
-    return next(letters[:n] for n in range(1, layers + 1) if (letters[:n] * layers).startswith(letters))
-
-
-def write_layer_types(config: DecoderConfig) -> list[str]:
-    local, full = LAYER_TYPES
-    return [local if config.is_local(layer) else full for layer in range(config.layers)]
+def refuse_unknown(left: Settings, fixed: Mapping[str, Any]) -> None:
+    for key, value in left.items():
+        if value is not None and value != fixed.get(key):
+            raise ZooError(
+                f"{key} = {value!r:.80} is not implemented. If it does not affect the model, delete it in a local copy."
+            )

@@ -47,6 +47,10 @@ class MixerMapping(HubMapping):
     def recognises(self, theirs: Settings) -> bool:
         return "model_type" not in theirs
 
+    def classes(self, theirs: Settings) -> list[str] | None:
+        names = theirs.get("label_names")
+        return names if isinstance(names, list) else None
+
     def style_to_write(self, original: str | None) -> str:
         return "timm"
 

@@ -1,15 +1,14 @@
 """Mixtral: Llama with a mixture of experts for each MLP."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from zoo.models.architecture import Architecture, Recipe, Size
 from zoo.models.config import DecoderConfig
 from zoo.models.links import Link, Names
-from zoo.models.llama import LLAMA3_8B, NANO, LlamaMapping, llama, published
+from zoo.models.llama import LLAMA3_8B, NANO, ExpertsMapping, LlamaMapping, llama, published
 
 
-class MixtralMapping(LlamaMapping):
+class MixtralMapping(ExpertsMapping):
     model_type = "mixtral"
     title = "MixtralForCausalLM"
     keys = {
@@ -21,23 +20,16 @@ class MixtralMapping(LlamaMapping):
         "num_local_experts": ("experts", 8),
         "num_experts_per_tok": ("top_k", 2),
     }
-    parts = {**LlamaMapping.parts, "z_coef": 0.0}
     rope_theta = 1e6
-    styles = ("by expert", "stacked")
 
     def mlp_links(self, layer: Names, config: DecoderConfig, style: str) -> Iterator[Link]:
         if style == "stacked":
-            yield layer.tensor("mlp.gate.weight", "mlp/router", transposed=True)
-            yield layer.tensor("mlp.experts.gate_up_proj", "mlp/gate", "mlp/up", rows=2, transposed=True, merge=False)
-            yield layer.tensor("mlp.experts.down_proj", "mlp/down", rows=2, transposed=True, merge=False)
+            yield from super().mlp_links(layer, config, style)
             return
         yield layer.tensor("block_sparse_moe.gate.weight", "mlp/router", transposed=True)
-        for number in range(config.experts):
-            expert = dataclasses.replace(layer, index=(*layer.index, number))
-            for theirs, ours in (("w1", "gate"), ("w2", "down"), ("w3", "up")):
-                yield expert.tensor(
-                    f"block_sparse_moe.experts.{number}.{theirs}.weight", f"mlp/{ours}", transposed=True
-                )
+        yield from layer.experts(
+            config.experts, "block_sparse_moe.experts.{}.{}", w1="mlp/gate", w2="mlp/down", w3="mlp/up"
+        )
 
 
 SMALL = llama(

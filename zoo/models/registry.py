@@ -9,14 +9,29 @@ from zoo.errors import ZooError, unknown
 from zoo.models.architecture import Architecture, Size
 from zoo.models.config import Config, DecoderConfig
 from zoo.models.custom import CustomConfig
+from zoo.models.deepseek_v3 import DEEPSEEK_V3
+from zoo.models.gemma2 import GEMMA2
 from zoo.models.gemma3 import GEMMA3
 from zoo.models.gpt2 import GPT2
+from zoo.models.gpt_neox import GPT_NEOX
+from zoo.models.gpt_oss import GPT_OSS
 from zoo.models.llama import LLAMA
+from zoo.models.mistral import MISTRAL
 from zoo.models.mixer import MIXER
 from zoo.models.mixtral import MIXTRAL
+from zoo.models.olmo2 import OLMO2
+from zoo.models.olmoe import OLMOE
+from zoo.models.phi3 import PHI3
+from zoo.models.qwen2 import QWEN2
 from zoo.models.qwen3 import QWEN3
+from zoo.models.qwen3_moe import QWEN3_MOE
+from zoo.models.smollm3 import SMOLLM3
+from zoo.models.vit import VIT
 
-SHIPPED = (GPT2, LLAMA, MIXTRAL, QWEN3, GEMMA3, MIXER)
+SHIPPED = (
+    *(GPT2, GPT_NEOX, LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GEMMA2, GEMMA3),
+    *(OLMO2, OLMOE, PHI3, SMOLLM3, DEEPSEEK_V3, GPT_OSS, MIXER, VIT),
+)
 
 ARCHITECTURES: dict[str, Architecture] = {architecture.name: architecture for architecture in SHIPPED}
 MODELS: dict[str, Size] = {name: size for architecture in SHIPPED for name, size in architecture.sizes.items()}
@@ -26,6 +41,11 @@ MODELS: dict[str, Size] = {name: size for architecture in SHIPPED for name, size
 RECIPE_LENDERS = (
     *("gpt-nano", "gpt-mini", "gpt-small", "gpt-medium", "gpt-large", "gpt-xl"),
     *("llama-135m", "llama-8b"),
+)
+# No model of a user's can take one of these names. The zoo's other names it replaces, since it may have had them first.
+RESERVED = (
+    *RECIPE_LENDERS,
+    *("llama-nano", "moe-nano", "moe-small", "moe-8x7b", "mixer-nano", "mixer-s16", "mixer-b16", "mixer-l16"),
 )
 
 
@@ -76,8 +96,7 @@ def register(
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise ZooError(f"A model's name is like 'my-model', not {name!r}.")
-    # A name that the zoo gained later may be a user's already.
-    if any(name in architecture.sizes for architecture in (GPT2, LLAMA, MIXTRAL, MIXER)):
+    if name in RESERVED:
         raise ZooError(f"{name} is one of the zoo's own models. Choose another name.")
 
 

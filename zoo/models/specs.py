@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from zoo.layers.counts import Conditions
+from zoo.layers.rotary import LongRope
 from zoo.layers.specs import FLOPS_PER_WEIGHT, BlockSpec, MixerBlockSpec, NormSpec
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class DecoderSpec:
     positions: int | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_softcap: float | None = None
 
     def stacks(self) -> list[StackSpec]:
         """They are named blocks, blocks_1 and so on. A pipeline cuts the deepest, and every stage has the others."""
@@ -52,6 +54,11 @@ class DecoderSpec:
             StackSpec(f"blocks_{index}" if index else "blocks", start, group, pipelined=index == deepest)
             for index, (start, group) in enumerate(zip(starts, groups, strict=False))
         ]
+
+    def cache_limits(self) -> list[int]:
+        """The lengths past which earlier tokens are seen otherwise, so that what a cache holds of them is void."""
+        rotaries = [block.attention.rotary for block in self.blocks]
+        return sorted({rotary.original_len for rotary in rotaries if isinstance(rotary, LongRope)})
 
     def with_blocks(self, change: Callable[[BlockSpec], BlockSpec]) -> Self:
         return dataclasses.replace(self, blocks=tuple(map(change, self.blocks)))
@@ -80,14 +87,25 @@ class DecoderSpec:
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierSpec:
-    """An image model: a linear stem over square patches, the blocks, and a head on their mean."""
+    """An image model: a linear stem over square patches, the blocks, and a head on their mean.
+
+    With a `class_token`, that goes before the patches, all get learned positions, and the head reads it alone.
+    `mean` and `std` normalise each colour, on a scale of 0 to 1.
+    """
 
     image_size: int
     patch_size: int
     width: int
-    blocks: tuple[MixerBlockSpec, ...]
+    blocks: tuple[MixerBlockSpec | BlockSpec, ...]
     norm: NormSpec
     classes: int
+    class_token: bool = False
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    @property
+    def patches(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
 
     @property
     def pixels(self) -> int:
@@ -95,13 +113,15 @@ class ClassifierSpec:
 
     def parameters(self) -> int:
         stem_and_head = (self.pixels + 1) * self.width + (self.width + 1) * self.classes
+        if self.class_token:
+            stem_and_head += (1 + self.tokens()) * self.width
         return sum(block.parameters() for block in self.blocks) + stem_and_head + self.norm.parameters(self.width)
 
     def tokens(self, seq_len: int | None = None) -> int:
-        return (self.image_size // self.patch_size) ** 2
+        return self.patches + 1 if self.class_token else self.patches
 
     def flops_outside_blocks(self, seq_len: int | None = None) -> int:
-        stem = (FLOPS_PER_WEIGHT - 2) * self.pixels * self.tokens()  # the images themselves need no gradient
+        stem = (FLOPS_PER_WEIGHT - 2) * self.pixels * self.patches  # the images themselves need no gradient
         return self.width * (stem + FLOPS_PER_WEIGHT * self.classes)
 
 

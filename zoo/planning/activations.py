@@ -119,7 +119,7 @@ def _head(model: Model, layout: Sketch, rows: int, tokens: float) -> _Head:
     table = layout.params.get("head/table") or layout.params["embedding/table"]
     vocab = table.shape[0] // layout.pieces(table.compute)
     scored = max(1, int(tokens / pp if rows % pp == 0 else tokens))  # the stages share out the rows
-    tiles = 1 if spec.tied else loss.vocabulary_tiles(layout, table, scored)
+    tiles = loss.vocabulary_tiles(layout, table, scored)
     if overrides(model, Decoder):  # all the logits exist, with their softmax and their gradient
         tiles = 1
         at_once = 2.0 * scored

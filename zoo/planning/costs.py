@@ -73,7 +73,7 @@ class Costs:
             count * math.prod(placement.shape) // layout.pieces(spec)
             for spec in (placement.storage, placement.compute, placement.update)
         )
-        narrowed = layout.param_dtype == "bfloat16" and kind.itemsize == 4
+        narrowed = layout.param_dtype == "bfloat16" and kind.itemsize == 4 and placement.role.narrows
         itemsize = 2 if narrowed else kind.itemsize
         size = layout.dtype.itemsize
         stacked = "layers" in placement.axes
@@ -148,6 +148,7 @@ class Costs:
             saved = turns * (saved + 3 * layout.chunks * needs.stream)
         accumulated = one if microbatches > 1 or piped else 0
         tied = isinstance(self._inventory.spec, DecoderSpec) and self._inventory.spec.tied
+        embedding_gradient = most["table_whole"] / (needs.head_tiles if tied else 1)
         gathered = max(total["layer_gathered"], most["layer_gathered"])
         if layout.platform == "gpu":  # its compiler gathers a layer ahead, and reduces a layer behind
             layer = 2 * (gathered + max(total["layer_whole"], most["layer_whole"]))
@@ -157,8 +158,8 @@ class Costs:
         room = (0.95 * layout.hardware.limit - total["weights"]) / SLACK - accumulated - total["cast"]
         moments = [  # at the loss, in the last layer's backward pass, at the embedding's gradient, and in the update
             saved + needs.logits + (most["table_gathered"] + most["table"]) / needs.head_tiles + 4 * needs.stream,
-            saved + math.hypot(needs.block, layer + total["rounds"]) + one + (most["table_whole"] if tied else 0),
-            one + most["table_whole"] * (2 if layout.platform == "tpu" else 1),
+            saved + math.hypot(needs.block, layer + total["rounds"]) + one + (embedding_gradient if tied else 0),
+            one + embedding_gradient * (2 if layout.platform == "tpu" else 1),
             one + (max(2 * most["state"], min(2 * total["offloaded"], room - one)) if layout.offload else 0),
         ]
         return {
@@ -180,10 +181,13 @@ class Costs:
             hidden.include(self._gathers[stacked], times * (1.5 if one_f_one_b else 1) if layout.reshard else 1)
             hidden.include(self._scatters[stacked], times)
             hidden.include(self._across_dp[stacked], 1 if once else times)
+        spec = self._inventory.spec
+        if needs.head_tiles > 1 and isinstance(spec, DecoderSpec) and spec.tied:  # it then travels as two tables do
+            both_ways = self._most["table_gathered"] + self._most["table"]
+            hidden.add(layout, ("fsdp",), outer * both_ways, 2 * outer * needs.head_tiles)
         if needs.head_tiles > 1:
             hidden.add(layout, ("fsdp",), outer * self._most["table_gathered"], 3 * outer * needs.head_tiles)
         waited.include(self._new_weights, 1)
-        spec = self._inventory.spec
         layers = (len(spec.blocks) if spec else ASSUMED_LAYERS) / layout.size("pp")
         for axis, whole in needs.exchanged.items():
             waited.add(layout, (axis,), turns * whole, turns * layers * COLLECTIVES_IN_A_LAYER)

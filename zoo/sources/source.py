@@ -67,15 +67,22 @@ class Source:
         lora = LoRA.of(**saved.meta["lora"]) if isinstance(saved, Checkpoint) and saved.meta["lora"] else None
         found = cls(name, size.config, size.recipe, saved, lora=lora, given=tuple(overrides), warm_start=warm_start)
         found = dataclasses.replace(found, build=None if build is None else builder(build)).override(overrides)
+        if isinstance(saved, Pretrained):
+            found = found.for_fine_tuning()
         if conflict := found._conflict(found.config):
             raise ZooError(f"{conflict} Give them as the source itself, which takes their config.")
         return found
 
-    def adapted(self, rank: int | None, alpha: float | None) -> "Source":
+    def for_fine_tuning(self) -> "Source":
+        changes = self.config.for_fine_tuning() if isinstance(self.config, Config) else {}
+        changes = {name: value for name, value in changes.items() if name not in self.given}
+        return self.override(changes) if changes else self
+
+    def adapted(self, rank: int | None, alpha: float | None, needs_weights: bool = True) -> "Source":
         """With LoRA of this rank. A checkpoint's own adapters go on being trained."""
         if rank is None and alpha is None:
             return self
-        if rank is None or not self.checkpoint:
+        if rank is None or (needs_weights and not self.checkpoint):
             raise ZooError(
                 "--lora RANK adapts trained weights. Give a rank, and a pretrained model or a run as SOURCE."
             )
@@ -121,6 +128,10 @@ class Source:
         if not self.checkpoint:
             return Fit()
         return Fit.of(self.checkpoint, model, self._unread(model), self.warm_start, grows="vocab_size" in self.given)
+
+    def left_out(self) -> list[str]:
+        """In words, what another library's files hold beside the model."""
+        return self.checkpoint.left_out() if isinstance(self.checkpoint, Pretrained) else []
 
     def fill(self, model: nnx.Module, seed: int = 0) -> Any:
         """Give an abstract model the checkpoint's weights, and initial values for the rest."""

@@ -26,6 +26,7 @@ from zoo.sharding.patterns import Layers
 from zoo.sharding.traits import traits_of
 from zoo.sharding.variables import layout_of, path_of, values, variables
 from zoo.training import one_f_one_b
+from zoo.training.balancing import balance_rates, balanced, take_loads
 from zoo.training.gradients import Arrays, Sums, accumulate, accumulate_per_replica, measure
 from zoo.training.holding import Holding, read_as_arrays
 from zoo.training.updates import Updater, widened
@@ -91,6 +92,7 @@ class Program:
         # Replicas that run alone can pool random counters and batch statistics, but no state of unknown meaning.
         self._poolable = not variables(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.BatchStat)))
         self.updater = Updater(tx, self.layout, self._for_optax, {p: own for p, own in frozen.items() if own})
+        self._balance_rates = balance_rates(model)
         self._accumulate = self._schedule(model)
         view = nnx.clone(model)
         nnx.pop(view, nnx.Intermediate)
@@ -130,10 +132,12 @@ class Program:
         if usage.routed and not usage.taken:
             warnings.warn(ROUTER_LOSSES_DROPPED, stacklevel=2)
         grads = self.updater.without_frozen_layers(jax.tree.map(sums.mean, holding.summed(grads)))
+        grads, loads = take_loads(grads, self._balance_rates)
         loss = sums.mean(sums.loss)
         norm = optax.tree.norm(grads)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         updated, opt_state = self.updater.update(grads, opt_state, params, loss, finite)
+        updated |= balanced(params, loads, self._balance_rates, finite)
         # Random counters move on after a skipped step; statistics must not take in its values.
         state = {
             p: jnp.where(finite, x, state[p]) if jnp.issubdtype(x.dtype, jnp.inexact) else x for p, x in after.items()

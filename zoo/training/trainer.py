@@ -19,6 +19,7 @@ from zoo.runtime.lockstep import in_step
 from zoo.sharding.patterns import Layers, matching
 from zoo.sharding.traits import traits_of
 from zoo.sharding.variables import layout_of, variables
+from zoo.training.balancing import balance_rates
 from zoo.training.gradients import Arrays, Sums
 from zoo.training.optimizers import state_shardings
 from zoo.training.program import Loss, Program, default_loss
@@ -186,10 +187,12 @@ class Trainer:
 
 
 def frozen_by(patterns: str | Iterable[str], model: nnx.Module) -> dict[str, Layers]:
-    """What those patterns freeze, and what adapters have."""
+    """What those patterns freeze, what adapters have, and the routers' biases that are to be kept."""
     depths = {path: placement.depth for path, placement in layout_of(model).params.items()}
     asked = matching([patterns] if isinstance(patterns, str) else patterns or (), depths, "parameter")
-    return asked | {path: None for path, param in variables(model, nnx.Param).items() if traits_of(param).frozen}
+    adapted = [path for path, param in variables(model, nnx.Param).items() if traits_of(param).frozen]
+    kept = [path for path, rate in balance_rates(model).items() if not rate]
+    return asked | dict.fromkeys(adapted + kept)
 
 
 def _add(totals: Sums | None, sums: Sums | None) -> Any:

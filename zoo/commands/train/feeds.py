@@ -123,7 +123,7 @@ def _images(source: Source, inputs: Inputs, options: TrainOptions, overrides: Ma
         notes.append(
             "the checkpoint has other classes; its head is kept, because the zoo cannot tell which layer it is"
         )
-    settings = {"image_size": inputs.image_size, "crop": options.crop, "flip": options.flip}
+    settings = {"image_size": inputs.image_size, "crop": options.crop, "flip": options.flip, "resize": inputs.resize}
     return Feed(source, inputs, images, found, held_out, settings, notes)
 
 

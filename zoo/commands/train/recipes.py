@@ -18,11 +18,17 @@ FINE_TUNING_LENGTH = 1024
 
 
 def for_training(
-    name: SourceLike, options: Options, overrides: Mapping[str, Any], lora_alpha: float | None = None
+    name: SourceLike,
+    options: Options,
+    overrides: Mapping[str, Any],
+    lora_alpha: float | None = None,
+    only_planned: bool = False,
 ) -> tuple[Source, Options]:
-    source = find(name, overrides, options).adapted(options.lora, lora_alpha)
-    if not source.checkpoint:
+    """A run that is `only_planned` may have LoRA on a bare name, as if its weights were there."""
+    source = find(name, overrides, options).adapted(options.lora, lora_alpha, needs_weights=not only_planned)
+    if not source.checkpoint and not source.lora:
         return source, options
+    source = source.for_fine_tuning()
     recipe = source.recipe
     lr = recipe.lr * (1 if source.lora else FINE_TUNING_RATE)
     batch_size = int(recipe.batch_size * FINE_TUNING_BATCH)
