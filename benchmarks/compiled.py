@@ -29,11 +29,17 @@ CASES: dict[str, list[tuple[str, str, str, int, int | None, int, dict[str, Any]]
         ("llama-8b", "v5p-128", "fsdp", 64, 8192, 1, {"remat": "matmuls"}),
         ("moe-small", "v5e-16", "dp=2,ep=8,zero=1", 128, 1024, 1, {}),
         ("mixer-b16", "v5e-8", "ddp", 1024, None, 1, {}),
+        ("qwen3-30b-a3b", "v5p-64", "fsdp=4,ep=8", 64, 4096, 1, {}),
+        ("deepseek-v3", "v5p-1024", "fsdp=32,ep=16", 512, 4096, 1, {}),
     ],
     "gpu": [
         ("gpt-small", "h100-8", "ddp", 256, 1024, 1, {}),
         ("llama-8b", "h100-8", "fsdp", 8, 8192, 1, {}),
         ("llama-8b", "4xh100-8", "hsdp", 64, 4096, 1, {"remat": "matmuls"}),
+        ("qwen3-30b-a3b", "2xh100-8", "fsdp=8,tp=2", 32, 4096, 1, {}),
+        ("qwen3-30b-a3b", "4xh100-8", "fsdp=4,ep=8", 64, 4096, 1, {}),
+        ("deepseek-v3", "32xh200-8", "fsdp=32,ep=8", 256, 4096, 1, {}),
+        ("deepseek-v3", "32xh200-8", "fsdp=64,tp=4", 256, 4096, 1, {}),
     ],
     "fitted": [
         ("llama-8b", "v5e-256", "fsdp", 256, 8192, 1, {}),  # target: at most 6.0 GB

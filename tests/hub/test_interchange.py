@@ -10,8 +10,7 @@ import optax
 import pytest
 from helpers import make_batch, tiny, weights_of, write_tokenizer
 from huggingface_hub import errors
-from references import tensors_in
-from safetensors.numpy import load_file, save_file
+from references import edit_config, edit_tensors, tensors_in
 
 import zoo
 from zoo.cli import main
@@ -28,17 +27,6 @@ def exported(tmp_path_factory):
 @pytest.fixture
 def copy(exported, tmp_path):
     return shutil.copytree(exported, tmp_path / "llama")
-
-
-def edit_config(folder, **changes):
-    config = {**json.loads((folder / "config.json").read_text()), **changes}
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
-
-
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -91,13 +79,13 @@ def test_configs_of_transformers_4_and_5_agree(copy):
     ("changes", "message"),
     [
         ({"model_type": "t5"}, "architecture 't5' is not implemented"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "ramp": 3}}, "ramp = 3"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
         ({"sliding_window": 4}, "sliding_window = 4"),
         ({"head_dim": 16}, r"k_proj.weight: \(16, 32\) in the checkpoint, \(32, 32\)"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
-        ({"mlp_bias": True}, "mlp_bias differs"),
+        ({"mlp_bias": True}, r"down_proj.bias: absent"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": "two"}, "whole number"),
         ({"num_hidden_layers": 3}, r"model.layers.2.\S+: absent in the checkpoint"),

@@ -19,6 +19,7 @@ from zoo.data.chat import render
 
 pytestmark = pytest.mark.slow
 
+STORED_CONSTANTS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")
 MIXER = {"img_size": 16, "patch_size": 4, "num_blocks": 2, "embed_dim": 32, "num_classes": 10}
 
 
@@ -139,7 +140,13 @@ def test_a_chat_template_renders_as_in_transformers():
 
 
 @pytest.mark.parametrize(
-    ("name", "tp"), [("openai-community/gpt2", 4), ("distilbert/distilgpt2", 2), ("HuggingFaceTB/SmolLM2-135M", 3)]
+    ("name", "tp"),
+    [
+        ("openai-community/gpt2", 4),
+        ("distilbert/distilgpt2", 2),
+        ("HuggingFaceTB/SmolLM2-135M", 3),
+        ("EleutherAI/pythia-70m", 2),
+    ],
 )
 def test_a_real_model_matches_transformers_and_exports_bit_for_bit(name, tp, tmp_path):
     import huggingface_hub
@@ -162,7 +169,7 @@ def test_a_real_model_matches_transformers_and_exports_bit_for_bit(name, tp, tmp
         load_file(huggingface_hub.hf_hub_download(name, "model.safetensors")),
         load_file(tmp_path / "model.safetensors"),
     )
-    assert {key for key in source if not key.endswith(".attn.bias")} == set(exported)
+    assert {key for key in source if not key.endswith(STORED_CONSTANTS)} == set(exported)
     for key, x in exported.items():
         assert (x.dtype, x.shape, x.tobytes() == source[key].tobytes()) == (
             source[key].dtype,

@@ -19,6 +19,7 @@ from zoo.sharding.variables import assign, initialize, values
 from zoo.sources.source import Source
 
 TINY = {"layers": 2, "width": 32, "heads": 4, "vocab_size": 200, "seq_len": 16}
+LATENT = {"name": "deepseek-nano", "kv_rank": 12, "query_rank": 20, "rotary_dim": 4, "value_dim": 6, "expert_width": 8}
 TINY_MIXER = {"layers": 2, "width": 32, "image_size": 16, "patch_size": 4}
 
 

@@ -1,9 +1,11 @@
 """Comparing with transformers and timm."""
 
+import json
+
 import jax
 import numpy as np
 from helpers import assert_same_gradients, gradients
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import zoo
 from zoo.sharding.variables import assign, values
@@ -62,3 +64,14 @@ def tensors_in(folder):
     files = list(folder.glob("*.safetensors"))
     assert files
     return {name: (x.dtype, x.shape, x.tobytes()) for file in files for name, x in load_file(file).items()}
+
+
+def edit_config(folder, **changes):
+    config = {**json.loads((folder / "config.json").read_text()), **changes}
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")

@@ -22,11 +22,18 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    ("seq", "packed", "window"),
-    [(1024, False, None), (256, True, None), (66, False, None), (1024, False, 100), (256, True, 50)],
+    ("seq", "packed", "window", "value_dim"),
+    [
+        (1024, False, None, 64),
+        (256, True, None, 64),
+        (66, False, None, 48),
+        (1024, False, 100, 64),
+        (256, True, 50, 64),
+    ],
 )
-def test_cudnn_matches_plain_float32_attention(seq, packed, window):
+def test_cudnn_matches_plain_float32_attention(seq, packed, window, value_dim):
     q, k, v, dy, segments = attention_inputs(seq, packed, head_dim=64)
+    v, dy = v[..., :value_dim], dy[..., :value_dim]
 
     def run(kernel, dtype):
         out, back = jax.vjp(
@@ -63,9 +70,9 @@ def test_one_token_prompts_run():
     np.testing.assert_allclose(model(tokens[:, :1])[:, 0], model(tokens)[:, 0], atol=2e-2)
 
 
-@pytest.mark.parametrize("name", ["llama-nano", "moe-nano", "qwen3-nano", "gemma3-nano", "mixer-nano"])
+@pytest.mark.parametrize("name", [name for name in zoo.list_models() if name.endswith("-nano")])
 def test_the_other_families_match_the_cpu_in_float32_and_train_in_bfloat16(name):
-    batch = image_batch() if name == "mixer-nano" else make_batch()
+    batch = image_batch() if name in ("mixer-nano", "vit-nano") else make_batch()
     with jax.default_matmul_precision("highest"):
         got = gradients(tiny(devices=1, name=name, dtype="float32"), batch)
     assert_same_gradients(got, gradients(tiny(devices=jax.devices("cpu")[:1], name=name), batch))

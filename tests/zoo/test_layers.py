@@ -1,12 +1,24 @@
 import functools
+import math
+import re
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
-from helpers import assert_same_gradients, attention_inputs, gradients, make_batch, perturb, relative_error, tiny
+from helpers import (
+    abstract,
+    assert_same_gradients,
+    attention_inputs,
+    gradients,
+    make_batch,
+    perturb,
+    relative_error,
+    tiny,
+)
 
 import zoo
 from zoo import layers
@@ -115,6 +127,23 @@ def test_a_head_in_tiles_gives_the_whole_heads_gradients(preset, microbatches, m
     assert_same_gradients(gradients(model(preset), batch, microbatches=microbatches), expected)
 
 
+@pytest.mark.parametrize("preset", ["fsdp", pytest.param("dp=2,fsdp=2,cp=2", marks=pytest.mark.slow)])
+def test_a_tied_table_in_tiles_gives_the_whole_tables_gradients(preset, monkeypatch):
+    shape, batch = {"name": "gemma2-nano", "layers": 1, "logit_softcap": 2.0}, make_batch()
+    expected = gradients(tiny(devices=1, **shape), batch)
+    monkeypatch.setattr("zoo.kernels.loss.WHOLE_TABLE_ROWS", 100)
+    monkeypatch.delattr("zoo.layers.embedding.Embedding.gathered")
+    assert_same_gradients(gradients(tiny(preset, **shape), batch, microbatches=2), expected)
+
+
+def test_a_tied_vocabulary_of_262_000_is_never_whole_on_a_device():
+    rows, width = 262_144, 640
+    model = abstract("fsdp", name="gemma3-270m", layers=1, seq_len=64)
+    compiled = zoo.Trainer(model, optax.sgd(0.1)).lower(make_batch(8, 64)).compile()
+    shapes = re.findall(r"f32\[([\d,]+)\]", compiled.as_text())
+    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) == rows * width // 8
+
+
 def tpu_kernel_calls(function, *inputs):
     """How many Pallas kernels it calls when lowered for TPU, which needs no libtpu: forward, and with its gradient."""
     backward = jax.grad(lambda *xs: function(*xs).astype(jnp.float32).sum(), range(len(inputs)))
@@ -128,6 +157,15 @@ def test_splash_lowers_for_tpu_forward_and_backward(packed, window):
     inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v))
     forward, backward = tpu_kernel_calls(
         lambda *qkv: kernels.splash(*qkv, segments, mask=layers.Mask(window=window)), *inputs
+    )
+    assert 0 < forward < backward
+
+
+def test_splash_lowers_for_tpu_with_a_cap_sinks_and_narrower_values():
+    q, k, v, _, segments = attention_inputs(512, True, head_dim=192)
+    inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v[..., :128]))
+    forward, backward = tpu_kernel_calls(
+        lambda q, k, v, sinks: kernels.splash(q, k, v, segments, softcap=50.0, sinks=sinks), *inputs, jnp.ones(4)
     )
     assert 0 < forward < backward
 

@@ -11,10 +11,10 @@ import zoo
 from zoo.cli.flags import Bench, Eval, Export, Generate, List, Plan, Predict, Prepare, Train, Verify
 from zoo.cli.hosts import prints
 from zoo.cli.parsing import overrides
-from zoo.cli.tables import Rows, bench_table, plan_table, table, verify_table
+from zoo.cli.tables import Rows, bench_table, list_tables, plan_table, verify_table
 from zoo.commands.options import BenchOptions, EvalOptions, PlanOptions, ReadOptions, TrainOptions, VerifyOptions
 from zoo.models.custom import import_module
-from zoo.models.registry import MODELS
+from zoo.models.registry import ARCHITECTURES, MODELS
 from zoo.runtime.output import forgiving_output, printable
 from zoo.sharding.presets import AUTO, PRESETS
 
@@ -42,15 +42,18 @@ def run(command: Any) -> int:
 
 def _list(command: List) -> int:
     shape = ("parameters", "layers", "width", "heads", "seq_len", "vocab_size", "experts", "classes")
-    models = [{"name": name, **{key: getattr(e.config, key, None) for key in shape}} for name, e in MODELS.items()]
+    architectures = {name: each.name for each in ARCHITECTURES.values() for name in each.sizes}
+    models = [
+        {"name": name, "architecture": architectures.get(name), "pretrained": size.pretrained}
+        | {key: getattr(size.config, key, None) for key in shape}
+        for name, size in MODELS.items()
+    ]
     presets = [{"name": name, "summary": preset.summary} for name, preset in PRESETS.items()]
     presets.append({"name": AUTO, "summary": "the fastest layout that fits, by the estimates of `zoo plan`"})
     if command.json:
         print(json.dumps({"models": models, "presets": presets}, indent=2))
-        return 0
-    table(("model", *shape), ([str(m["name"]), *(f"{m[key]:,}" if m[key] else "-" for key in shape)] for m in models))
-    print("\npreset", *(f"{preset['name']:<8}{preset['summary']}" for preset in presets), sep="\n")
-    print("\nSizes work too: --preset fsdp=4,tp=2 or --preset dp=-1,tp=2,zero=1")
+    else:
+        list_tables(models, presets)
     return 0
 
 

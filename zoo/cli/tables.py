@@ -10,6 +10,30 @@ from zoo.sharding.presets import spell
 
 Rows = list[dict[str, Any]]
 
+SIZES_IN_A_LINE = 4
+
+
+def list_tables(models: Rows, presets: Rows) -> None:
+    """A line for each architecture."""
+    sizes: dict[str, list[str]] = {}
+    for model in models:
+        count = f" ({_count(model['parameters'])})" if model["parameters"] else ""
+        name = model["name"] + "*" * bool(model["pretrained"])
+        sizes.setdefault(model["architecture"] or "your own", []).append(name + count)
+    width = max(map(len, ["architecture", *sizes]))
+    print(f"{'architecture':<{width}}  models (parameters)")
+    for architecture, names in sizes.items():
+        for start in range(0, len(names), SIZES_IN_A_LINE):
+            label = "" if start else architecture
+            print(label.ljust(width), *names[start : start + SIZES_IN_A_LINE], sep="  ")
+    print("\n* takes --pretrained. For any other size of these architectures, give hf:org/name. --json has the shapes.")
+    print("\npreset", *(f"{preset['name']:<8}{preset['summary']}" for preset in presets), sep="\n")
+    print("\nSizes work too: --preset fsdp=4,tp=2 or --preset dp=-1,tp=2,zero=1")
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.3g}B" if parameters >= 999.5e6 else f"{parameters / 1e6:.3g}M"
+
 
 def bench_table(source: str, rows: Rows) -> None:
     formats: dict[str, Callable[[Any], str]] = {

@@ -60,7 +60,7 @@ def filled(source: Source, preset: PresetLike, seed: int = 0, **options: Any) ->
     model = abstract(source, preset, **options)
     if source.fresh:
         warnings.warn(f"{source.name} has other classes, so its head is replaced by a new one.", stacklevel=3)
-    for note in source.left_out():
+    for note in source.import_notes():
         warnings.warn(f"From {source.name}, {note}.", stacklevel=3)
     if source.warm_start and (notes := source.fit(model).notes(model)):
         warnings.warn(

@@ -92,11 +92,12 @@ _softmax.defvjp(lambda s: (_softmax(s),) * 2, lambda p, g: (p * (g - jnp.sum(p *
 def cudnn(
     q: Heads, k: Heads, v: Heads, segments: Segments, *, mask: Mask = CAUSAL, scale: float | None = None
 ) -> Heads:
+    as_wide_as_keys = jnp.pad(v, [(0, 0)] * 3 + [(0, k.shape[-1] - v.shape[-1])])  # JAX takes no other values
+    return flash(q, k, as_wide_as_keys, segments, mask, scale)[..., : v.shape[-1]]
+
+
+def flash(q: Heads, k: Heads, v: Heads, segments: Segments, mask: Mask, scale: float | None) -> Heads:
     seq = q.shape[1]
-    narrower = q.shape[-1] - v.shape[-1]
-    if narrower:  # JAX wants the values as wide as the keys
-        v = jnp.pad(v, [(0, 0)] * 3 + [(0, narrower)])
-        return cudnn(q, k, v, segments, mask=mask, scale=scale)[..., :-narrower]
     attend = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=mask.causal, implementation="cudnn")
     if segments is not None:  # cuDNN takes a mask only at full length in both sequence dimensions
         return attend(q, k, v, mask=_visible(mask, segments, range(seq), range(seq)))

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1: latent attention, dense layers and then routed and shared experts, and a router with a bias."""
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, dense layers, routed and shared experts, and a router with a bias."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -154,6 +154,9 @@ class DeepSeekMapping(ExpertsMapping):
     # The first two follow from other keys, the next two count the prediction layers, and the rest are their trainer's.
     idle = ("head_dim", "qk_head_dim", "num_nextn_predict_layers", "num_mtp_layers", "aux_loss_alpha", "seq_aux")
     fixed = {"ep_size": 1, "moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+
+    def recognises(self, theirs: Settings) -> bool:
+        return theirs.get("model_type") in (self.model_type, "kimi_k2")
 
     def read_more(self, left: Settings, fields: Settings) -> None:
         rope = left["rope_parameters"] = pop_rope(left, self.rope_theta)

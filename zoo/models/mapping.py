@@ -173,8 +173,8 @@ def significant(theirs: Settings, idle: Iterable[str] = ()) -> Settings:
 
 
 def refuse_unknown(left: Settings, fixed: Mapping[str, Any]) -> None:
-    for key, value in left.items():
-        if value is not None and value != fixed.get(key):
-            raise ZooError(
-                f"{key} = {value!r:.80} is not implemented. If it does not affect the model, delete it in a local copy."
-            )
+    unknown = [f"{key} = {value!r:.80}" for key, value in left.items() if value not in (None, fixed.get(key))]
+    if unknown:
+        raise ZooError(
+            f"{', '.join(unknown)} is not implemented. If that does not affect the model, delete it in a local copy."
+        )

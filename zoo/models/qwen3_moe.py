@@ -30,6 +30,7 @@ class Qwen3MoeMapping(ExpertsMapping):
     aliases = {"num_local_experts": "num_experts"}
     parts = {**ExpertsMapping.parts, "qk_norm": True}
     idle = ("max_window_layers",)
+    fixed = {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}  # Qwen3-Coder states these
 
     def read_more(self, left: Settings, fields: Settings) -> None:
         super().read_more(left, fields)

@@ -51,7 +51,7 @@ def report(job: Job) -> dict[str, Any]:
             "The step calls cuDNN's fused attention, which was not built without a GPU, so a stand-in with the same "
             f"inputs and outputs took its place. XLA said: {refusal}"
         )
-        kernels.cudnn = _stand_in
+        kernels.flash = _stand_in
         jax.clear_caches()
         trainer, lowered = lower()
     compiled = lowered.compile(options)
@@ -113,7 +113,7 @@ def _cudnn_refusal(device: Any) -> str | None:
     return None
 
 
-def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, **_: Any) -> jax.Array:
+def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> jax.Array:
     """Like the fused kernel, it needs its inputs and its output in the backward pass, and little else."""
 
     def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

@@ -31,6 +31,8 @@ from zoo.sources.lookup import SourceLike, builder, look_up
 
 Build = str | Callable[..., nnx.Module]
 
+STRONG_BALANCE = 0.5  # the balance loss is at least about 1, so from here on it rivals the cross-entropy
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -129,9 +131,18 @@ class Source:
             return Fit()
         return Fit.of(self.checkpoint, model, self._unread(model), self.warm_start, grows="vocab_size" in self.given)
 
-    def left_out(self) -> list[str]:
-        """In words, what another library's files hold beside the model."""
-        return self.checkpoint.left_out() if isinstance(self.checkpoint, Pretrained) else []
+    def import_notes(self) -> list[str]:
+        """What another library's files hold beside the model, and what they ask that a user would not expect."""
+        if not isinstance(self.checkpoint, Pretrained):
+            return []
+        notes = self.checkpoint.left_out()
+        balance = getattr(self.config, "balance_coef", 0)
+        if balance > STRONG_BALANCE and "balance_coef" not in self.given:
+            notes.append(
+                f"router_aux_loss_coef gives balance_coef={balance:g}, so training would mostly even out the routers. "
+                "To fine-tune, set balance_coef to 0.01 or less"
+            )
+        return notes
 
     def fill(self, model: nnx.Module, seed: int = 0) -> Any:
         """Give an abstract model the checkpoint's weights, and initial values for the rest."""

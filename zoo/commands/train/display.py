@@ -42,7 +42,7 @@ def summary(setup: Setup, trainer: Trainer) -> list[tuple[str, str]]:
     lines = [
         ("model", f"{setup.record['source']}, {layout.parameters:,} parameters, {layout.dtype} compute"),
         *([("weights", f"from {saved.taken(model)}")] if isinstance(saved, PlainCheckpoint) else []),
-        *(("weights", note) for note in (*setup.source.left_out(), *setup.source.fit(model).notes(model))),
+        *(("weights", note) for note in (*setup.source.import_notes(), *setup.source.fit(model).notes(model))),
         *([("trained", share)] if trained < layout.parameters else []),
         *([("auto", setup.reason)] if setup.reason else []),
         ("mesh", str(layout)),
