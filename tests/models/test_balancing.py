@@ -17,16 +17,16 @@ def bias_of(model):
 
 def balanced(steps, *layout, microbatches=1):
     """With nothing else learning. Returns the bias, and the busiest expert's share at each step."""
-    model = tiny(*layout, **LATENT, bias_rate=0.02, dense_layers=[], layers=2)
+    model = tiny(*layout, **LATENT, bias_rate=0.003, dense_layers=[], layers=2)
     trainer = zoo.Trainer(model, optax.sgd(0.0), microbatches=microbatches)
-    loads = [np.max(trainer.step(make_batch(seed=step))["expert_load"]) for step in range(steps)]
+    loads = [np.max(trainer.step(make_batch())["expert_load"]) for _ in range(steps)]
     return bias_of(model), loads
 
 
 def test_it_evens_out_the_load():
-    _, loads = balanced(40, "ddp", 1)
+    _, loads = balanced(200, "ddp", 1)
     assert loads[0] > 0.2
-    assert loads[-1] < 0.16  # an even share is 0.125
+    assert max(loads[-10:]) < 0.16  # an even share is 0.125
 
 
 @pytest.mark.slow

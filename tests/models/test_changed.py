@@ -1,6 +1,7 @@
 """A model is one function, and a user's model has what the zoo's have: contracts 8 and 9."""
 
 import dataclasses
+import json
 import warnings
 
 import jax
@@ -137,8 +138,11 @@ def test_a_config_may_have_optional_and_tuple_fields_and_is_not_exported_without
 
 
 def test_a_window_is_not_exported_as_a_plain_llama(tmp_path):
+    zoo.export(tiny(name="llama-nano", window=4), tmp_path / "mistral")
+    written = json.loads((tmp_path / "mistral" / "config.json").read_text())
+    assert (written["model_type"], written["sliding_window"]) == ("mistral", 4)
     with pytest.raises(zoo.ZooError, match="The nearest, llama, has no window=4"):
-        zoo.export(tiny(name="llama-nano", window=4), tmp_path)
+        zoo.export(tiny(name="llama-nano", window=4, bias=True), tmp_path / "neither")
 
 
 def test_a_plain_subclass_exports_and_is_planned_like_its_parent(tmp_path):

@@ -81,5 +81,5 @@ def test_the_causal_work_is_half_of_the_square_on_every_device():
 
 @pytest.mark.parametrize("preset", ["cp", "cp=2,dp=4"])
 def test_a_mixer_is_refused_with_the_reason(preset):
-    with pytest.raises(zoo.ZooError, match="token MLP needs all patches"):
+    with pytest.raises(zoo.ZooError, match="image model needs all its patches"):
         abstract(preset, name="mixer-nano")
