@@ -48,7 +48,7 @@ class Row:
     size: str
     fields: dict = dataclasses.field(default_factory=dict)
     theirs: tuple = ()
-    new_parts: bool = False  # it has a layer, or a kind of stack, that no earlier row has
+    new_parts: bool = False  # it has a layer, or a kind of stack, that neither sharding/ nor an earlier row tests
     atol: float = 1e-5  # of the logits; the docs promise 1e-4
 
 
@@ -56,7 +56,6 @@ ROWS = {
     "gpt2": Row(
         "gpt-nano",
         theirs=({"vocab_size": 200, "n_positions": 64, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": None},),
-        new_parts=True,
     ),
     "gpt_neox": Row(
         "pythia-nano",
@@ -72,7 +71,7 @@ ROWS = {
         ),
     ),
     "mistral": Row("mistral-nano", {"window": 5}, ({**SHAPE, "sliding_window": 5, "head_dim": 12},)),
-    "mixtral": Row("moe-nano", theirs=(SHAPE, {**SHAPE, "save_original_format": False}), new_parts=True),
+    "mixtral": Row("moe-nano", theirs=(SHAPE, {**SHAPE, "save_original_format": False})),
     "qwen2": Row("qwen2-nano", OUR_YARN, ({**SHAPE, **WINDOW, "max_window_layers": 3},)),
     "qwen3": Row(
         "qwen3-nano",
@@ -154,8 +153,8 @@ ROWS = {
 }
 DECODERS = [name for name in ROWS if name not in ("mixer", "vit")]
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "olmoe", "deepseek_v3", "gpt_oss")
-# Between them: every mesh axis, every pipeline schedule, scanned and unrolled, and each remat policy. A row without new
-# parts takes every other one.
+# Between them: every mesh axis, every pipeline schedule, scanned and unrolled, and each remat policy. The rows without
+# new parts take one each, in turn.
 LAYOUTS = {
     "pp=2,ep=2,fsdp=2,schedule=1f1b": "full",
     "dp=2,fsdp=2,tp=2,zero=1": "none",
@@ -211,6 +210,11 @@ def test_logits_gradients_greedy_tokens_and_the_round_trip_are_transformers(name
     compare(model, theirs, batch, lambda model: model(ids).logits, their_model, tmp_path / "out", ROWS[name].atol)
 
 
+def layouts_for(name):
+    possible = [preset for preset in LAYOUTS if name in DECODERS or "cp" not in preset]
+    return possible if ROWS[name].new_parts else [possible[list(ROWS).index(name) % len(possible)]]
+
+
 @functools.cache
 def on_one_device(name):
     return gradients(small(name, "ddp", 1, scan=False), batch_for(name))
@@ -219,10 +223,9 @@ def on_one_device(name):
 @pytest.mark.parametrize(
     ("name", "preset"),
     [
-        (name, preset) if (name, preset) == ("gemma3", "pp=2,ep=2,fsdp=2,schedule=1f1b") else slow(name, preset)
+        (name, preset) if name == "gemma3" else slow(name, preset)
         for name in ROWS
-        for preset in list(LAYOUTS)[:: 1 if ROWS[name].new_parts else 2]
-        if name in DECODERS or "cp" not in preset
+        for preset in layouts_for(name)
     ],
 )
 def test_a_layout_gives_one_devices_gradients(name, preset):
