@@ -157,10 +157,15 @@ def test_a_real_model_matches_transformers_and_exports_bit_for_bit(name, tp, tmp
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer([prompt]).input_ids
     greedy = theirs.generate(torch.tensor(ids), max_new_tokens=32, do_sample=False)[0, len(ids[0]) :].tolist()
-    expected = their_logits(theirs, ids)
+    expected = exact = their_logits(theirs, ids)
+    atol = 1e-3
+    if "pythia" in name:
+        # Its logits are above 1,000, and transformers' own two kernels give them 4e-3 apart in float32.
+        exact = their_logits(their_model(name).double(), ids)
+        atol = np.abs(their_logits(their_model(name, attn_implementation="eager"), ids) - expected).max()
     for preset, devices in (("ddp", 1), ("fsdp", 2), (f"tp={tp}", tp)):
         model = zoo.load(f"hf:{name}", preset, devices=jax.devices()[:devices])
-        np.testing.assert_allclose(model(ids), expected, atol=1e-3, rtol=0)
+        np.testing.assert_allclose(model(ids), exact, atol=atol, rtol=0)
         if preset != "fsdp":
             assert zoo.generate(model, ids[0], max_new_tokens=32) == greedy
     assert zoo.generate(model, prompt, max_new_tokens=32) == tokenizer.decode(greedy)

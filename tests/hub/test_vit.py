@@ -41,8 +41,13 @@ def test_one_without_a_head_is_given_a_new_one_only_on_request(tmp_path):
 
     randomised(transformers.ViTModel(transformers.ViTConfig(**SHAPE))).save_pretrained(tmp_path)
     assert zoo.load(tmp_path, classes=7)(image_batch(2)["inputs"]).shape == (2, 7)
-    with pytest.raises(zoo.ZooError, match="head"):
+    with pytest.raises(zoo.ZooError, match="has no head"):
         zoo.load(tmp_path)
+    with pytest.raises(zoo.ZooError, match="has no head"):
+        zoo.predict(tmp_path, "cat.png")
+    np.savez(tmp_path / "set.npz", images=np.zeros((8, 16, 16, 3), np.uint8), labels=np.arange(8) % 2)
+    with pytest.raises(zoo.ZooError, match="has no head"):
+        zoo.evaluate(tmp_path, data=tmp_path / "set.npz")
 
 
 def test_predict_with_real_weights_gives_transformers_probabilities(tmp_path, capsys):

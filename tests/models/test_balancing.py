@@ -48,7 +48,8 @@ def test_small_steps_are_not_lost_to_bfloat16_weights():
 @pytest.mark.parametrize("kind", ["export", pytest.param("run", marks=pytest.mark.slow)])
 def test_fine_tuning_keeps_it_whatever_the_decay(kind, corpus, tmp_path):
     model = tiny(devices=1, **LATENT, vocab_size=256)
-    (zoo.export if kind == "export" else zoo.save)(model, tmp_path / "base", tokenizer="bytes")
+    model.tokenizer = zoo.data.Tokenizer.load("bytes")
+    (zoo.export if kind == "export" else zoo.save)(model, tmp_path / "base")
     zoo.train(tmp_path / "base", data=corpus, out=tmp_path / "tuned", steps=2, weight_decay=0.5, quiet=True)
     tuned = zoo.load(tmp_path / "tuned", devices=jax.devices()[:1])
     np.testing.assert_array_equal(bias_of(tuned), bias_of(model))

@@ -222,11 +222,7 @@ def on_one_device(name):
 
 @pytest.mark.parametrize(
     ("name", "preset"),
-    [
-        (name, preset) if name == "gemma3" else slow(name, preset)
-        for name in ROWS
-        for preset in layouts_for(name)
-    ],
+    [(name, preset) if name == "gemma3" else slow(name, preset) for name in ROWS for preset in layouts_for(name)],
 )
 def test_a_layout_gives_one_devices_gradients(name, preset):
     got = gradients(small(name, preset, remat=LAYOUTS[preset]), batch_for(name), microbatches=2)
@@ -241,16 +237,19 @@ def test_cached_decoding_of_unequal_prompts_gives_a_plain_calls_tokens(name):
         for path, x in variables(model).items():
             if path.endswith("scale"):
                 x[...] = 0 * x[...] + 1
-            else:
-                x[...] *= 0.1 if path.endswith("bias") else 2
+            elif path != "head/table":  # a soft cap would round larger logits to ties
+                x[...] *= 0.1 if path.endswith("bias") else 4
         return model
 
     prompts, count, plain = [[5, 9, 1, 77, 3, 3], [8], [150, 2, 2]], 10, lively("ddp", 1)
     got = zoo.generate(lively("ep=2,tp=4"), prompts, max_new_tokens=count)
     assert len(set(np.ravel(got))) > 8
     for prompt, new in zip(prompts, got, strict=True):
-        logits = plain([np.pad(prompt + new, (0, 16 - len(prompt) - count))])[0]
-        assert logits.argmax(-1)[len(prompt) - 1 :][:count].tolist() == new
+        # A row for each token, whose first document ends there: LongRoPE goes by the length.
+        ends = len(prompt) + np.arange(count)
+        rows = np.tile(np.pad(prompt + new, (0, 16 - ends[-1] - 1)), (count, 1))
+        logits = plain(rows, (np.arange(16) >= ends[:, None]).astype(np.int32))
+        assert logits.argmax(-1)[np.arange(count), ends - 1].tolist() == new
 
 
 @pytest.mark.parametrize("name", only_fast(ROWS, "qwen3", "gemma3", "granite"))

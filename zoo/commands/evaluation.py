@@ -35,6 +35,7 @@ def evaluate(source: SourceLike, *, set: Mapping[str, Any] | None = None, **opti
     asked = EvalOptions.of(options)
     with together():
         found = find(source, set, asked)
+        found.check_head()
         run = _run_of(found, asked)
         split, reading = _what_to_read(found, asked, run and run["options"])
         if not reading["seq_len"] and getattr(found.config, "seq_len", 0) > FINE_TUNING_LENGTH:

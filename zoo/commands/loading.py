@@ -57,6 +57,7 @@ def find(source: SourceLike, overrides: Mapping[str, Any] | None, options: StepO
 
 def filled(source: Source, preset: PresetLike, seed: int = 0, **options: Any) -> Any:
     """The model with its weights, and a warning for any that are not as they were stored."""
+    source.check_head()
     model = abstract(source, preset, **options)
     if source.fresh:
         warnings.warn(f"{source.name} has other classes, so its head is replaced by a new one.", stacklevel=3)

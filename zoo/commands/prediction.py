@@ -32,6 +32,7 @@ def predict(
     check_int("top", top)
     paths = [images] if isinstance(images, str | os.PathLike) else list(images)
     found = Source.find(source, {}, checkpoint)
+    found.check_head()
     inputs = found.inputs()
     size = inputs.image_size
     if not size or not found.checkpoint or not paths:

@@ -144,6 +144,13 @@ class Source:
             )
         return notes
 
+    def check_head(self) -> None:
+        """For a use with no training data, from which the number of classes could follow."""
+        if self.fresh and "classes" not in self.given:
+            raise ZooError(
+                f"{self.name} has no head. Fine-tune it with `zoo train`, or load it with classes=N for a new one."
+            )
+
     def fill(self, model: nnx.Module, seed: int = 0) -> Any:
         """Give an abstract model the checkpoint's weights, and initial values for the rest."""
         fit = self.fit(model)
