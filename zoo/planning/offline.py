@@ -113,7 +113,7 @@ def _cudnn_refusal(device: Any) -> str | None:
     return None
 
 
-def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> jax.Array:
+def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any, **__: Any) -> jax.Array:
     """Like the fused kernel, it needs its inputs and its output in the backward pass, and little else."""
 
     def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
