@@ -38,6 +38,8 @@ def report(job: Job) -> dict[str, Any]:
     notes = []
     devices = _devices(hardware)
     options = WITHOUT_A_GPU if hardware.chip.platform == "gpu" else None
+    if options:
+        _answer_for(devices[0])
     if hardware.chip.platform != "tpu":  # such devices do not show their granules, which are the outer part of a mesh
         preset = dataclasses.replace(preset, ici={a: n * preset.dcn[a] for a, n in preset.ici.items()}, dcn={})
 
@@ -101,6 +103,16 @@ def _gpu(name: str) -> str:
             if (end := plugin.find(last)) >= 0:
                 return plugin[plugin.rfind(b"gpu_device_info {", 0, end) : end + len(last)].decode()
     raise ZooError(f"This release of JAX's CUDA plugin does not describe the {name}. Upgrade JAX.")
+
+
+def _answer_for(device: Any) -> None:
+    """JAX asks the card that is present which heads cuDNN takes. Let the described one answer."""
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    def is_at_least(capability: str) -> bool:
+        return float(device.compute_capability) >= float(capability)
+
+    fused_attention_stablehlo.check_compute_capability = is_at_least
 
 
 def _cudnn_refusal(device: Any) -> str | None:
