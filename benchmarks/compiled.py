@@ -4,7 +4,7 @@ python benchmarks/compiled.py tpu       needs the `tpu` extra; target: every rat
 python benchmarks/compiled.py gpu       needs the `cuda` extra
 python benchmarks/compiled.py fitted    the cases that the planner's constants were fitted on
 
-None of the first two sets was used for fitting. A case takes a minute or two on one core.
+No constant was fitted on the first two sets. A case takes a minute or two on one core.
 """
 
 import concurrent.futures

@@ -87,7 +87,10 @@ class Costs:
         total["used"] += used
         is_split = used > stored
         if not layout.reshard if is_split else stacked and itemsize > size:  # a copy lives through the whole step
-            total["cast"] += used * size
+            total["copies"] += used * size
+        is_cut_inside = stacked and is_split and placement.storage[:2] == placement.compute[:2]
+        if layout.platform == "gpu" and layout.reshard and is_cut_inside:  # its compiler turns that dimension outwards
+            total["copies"] += stored * itemsize
 
         compute, storage, update = (
             set(sum(to_cuts(s), ())) for s in (placement.compute, placement.storage, placement.update)
@@ -155,7 +158,7 @@ class Costs:
         else:
             layer = 1.25 * gathered + most["layer_whole"]
         # Offloaded state comes in all at once if there is room for that, and otherwise a tensor at a time.
-        room = (0.95 * layout.hardware.limit - total["weights"]) / SLACK - accumulated - total["cast"]
+        room = (0.95 * layout.hardware.limit - total["weights"]) / SLACK - accumulated - total["copies"]
         moments = [  # at the loss, in the last layer's backward pass, at the embedding's gradient, and in the update
             saved + needs.logits + (most["table_gathered"] + most["table"]) / needs.head_tiles + 4 * needs.stream,
             saved + math.hypot(needs.block, layer + total["rounds"]) + one + (embedding_gradient if tied else 0),
@@ -166,7 +169,7 @@ class Costs:
             "weight_bytes": total["weights"],
             "gradient_bytes": round(one),
             "optimizer_bytes": total["optimizer"],
-            "activation_bytes": round(SLACK * (max(moments) + accumulated + total["cast"]) - one),
+            "activation_bytes": round(SLACK * (max(moments) + accumulated + total["copies"]) - one),
         }
 
     def _time(self, needs: Needs, microbatches: int, turns: float, once: bool) -> dict[str, Any]:
