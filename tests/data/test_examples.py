@@ -103,6 +103,7 @@ def test_a_bad_record_is_named_by_its_line(pairs, line, message):
         read(pairs)
 
 
+@pytest.mark.slow
 def test_a_run_says_how_many_examples_were_cut(pairs, tmp_path, capsys):
     flags = ["--set", "layers=1", "width=32", "--seq-len", "6", "--steps", "1", "--out", str(tmp_path / "run")]
     assert main(["train", "gpt-nano", "--data", str(pairs), *flags]) == 0

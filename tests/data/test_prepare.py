@@ -18,6 +18,7 @@ def words(tmp_path):
     return write_tokenizer(tmp_path / "words", ["a", "b"])
 
 
+@pytest.mark.slow
 def test_the_command_prepares_a_folder_that_a_run_reads_with_its_tokenizer_and_splits(tmp_path, words, capsys):
     for name, count in {"train": 100, "validation": 7, "test": 1}.items():
         write(tmp_path / f"src/{name}-00000.jsonl", jsonl(["a b a"] * count))

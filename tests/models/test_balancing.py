@@ -45,7 +45,8 @@ def test_small_steps_are_not_lost_to_bfloat16_weights():
     assert np.abs(bias_of(model) - 3).max() == pytest.approx(1e-3, rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["export", pytest.param("run", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["export", "run"])
 def test_fine_tuning_keeps_it_whatever_the_decay(kind, corpus, tmp_path):
     model = tiny(devices=1, **LATENT, vocab_size=256)
     model.tokenizer = zoo.data.Tokenizer.load("bytes")

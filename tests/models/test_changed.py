@@ -265,6 +265,7 @@ def test_stock_biases_of_two_dimensions_and_a_stated_norm_do_not_decay():
         np.testing.assert_allclose(weight, before[path] * kept, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_advice_for_generating_from_a_users_checkpoint_works(tmp_path, monkeypatch, capsys):
     model = perturb(zoo.shard(Stock), 1.0)
     zoo.save(model, tmp_path / "run")

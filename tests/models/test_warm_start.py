@@ -61,6 +61,7 @@ class Rewarding(Decoder):
         self.reward = zoo.layers.Linear({"embed": config.width}, {"classes": 1}, rngs=rngs)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Warm start")
 def test_a_new_head_trains_beside_adapters_and_comes_back(stored, tmp_path):
     def loss(model, batch):

@@ -184,6 +184,7 @@ def test_a_preset_lists_its_parameters_and_is_drawn(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_rows_flags_run_it_and_a_row_is_a_preset(tmp_path, corpus, capsys):
     fields = [f"{key}={value}" for key, value in {**TINY, "vocab_size": 256}.items()]
     assert main(["plan", "gpt-nano", "--json", "--batch-size", "16", "--microbatches", "2", "--set", *fields]) == 0
@@ -235,6 +236,7 @@ def test_auto_places_a_model_whose_inputs_are_unknown(capsys):
     assert "Activations are not counted" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_train_plans_with_its_own_batch(corpus, tmp_path, capsys):
     assert main([*train(corpus, tmp_path, steps=2), "--preset", "auto", "--batch-size", "4"]) == 0
     assert "fastest of" in capsys.readouterr().out  # 4 rows on 8 devices: no data-parallel preset would do

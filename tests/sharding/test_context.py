@@ -57,6 +57,7 @@ def test_a_length_that_does_not_divide_and_decoding_still_work():
 LONG = {"name": "llama-nano", "layers": 1, "seq_len": 16384}
 
 
+@pytest.mark.slow
 def test_scratch_memory_is_linear_in_the_length():
     short, long = (scratch("cp=4", rows=1, seq=seq, devices=4, **LONG) for seq in (8192, 16384))
     assert long <= 2.2 * short

@@ -61,6 +61,7 @@ def test_without_resharding_the_weights_are_gathered_once_a_step(microbatches):
     assert {c.dtype for c in found if c.kind == "reduce_scatter"} == {"float32"}
 
 
+@pytest.mark.slow
 def test_without_resharding_a_device_holds_the_whole_model_during_a_step():
     whole, sizes = 4 * zoo.layout_of(abstract(layers=24)).parameters, {"rows": 8, "layers": 24}
     assert scratch("fsdp,reshard=0", **sizes) - scratch("fsdp", **sizes) > 0.8 * whole

@@ -42,6 +42,7 @@ def test_weights_are_born_split(preset, parts):
     assert held(state) == pytest.approx(sum(x.nbytes for x in jax.tree.leaves(state)) / parts, rel=0.03)
 
 
+@pytest.mark.slow
 def test_zero2_accumulates_shards_where_zero1_accumulates_whole_gradients():
     gradient_bytes = 4 * zoo.layout_of(abstract()).parameters
     assert scratch("zero2", 4) < scratch("zero1", 4) - gradient_bytes / 2
@@ -55,6 +56,7 @@ def test_the_whole_batchs_logits_never_exist():
     assert scratch("ddp", devices=1, rows=64, seq=64, layers=1, vocab_size=50257) < 64 * 64 * 50257 * 4 / 2
 
 
+@pytest.mark.slow
 def test_each_remat_policy_keeps_less_than_the_one_before():
     none, matmuls, full = (scratch("fsdp", seq=64, layers=12, remat=name) for name in ("none", "matmuls", "full"))
     assert none > 1.2 * matmuls > 1.5 * full

@@ -62,6 +62,7 @@ def test_the_traced_step_has_the_ticks_of_the_formula(schedule, chunks, stages, 
     assert idle_fraction(zoo.layout_of(model), microbatches) == pytest.approx((stages - 1) / ticks)
 
 
+@pytest.mark.slow
 def test_1f1bs_scratch_memory_does_not_grow_with_the_microbatches_as_gpipes_does():
     def growth(schedule):
         few, many = (scratch(f"pp=4,schedule={schedule}", m, rows=4 * m, seq=64, devices=4) for m in (4, 32))
@@ -71,6 +72,7 @@ def test_1f1bs_scratch_memory_does_not_grow_with_the_microbatches_as_gpipes_does
     assert growth("gpipe") > 3
 
 
+@pytest.mark.slow
 def test_interleaving_keeps_no_copy_of_the_weights_for_each_tick():
     sizes = {"microbatches": 16, "rows": 16, "seq": 2, "devices": 2, "width": 256}
     assert scratch("pp=2,schedule=interleaved", **sizes) < 2.5 * scratch("pp=2", **sizes)
@@ -84,6 +86,7 @@ def test_a_stage_stores_only_its_own_layers_and_the_same_initial_values():
     np.testing.assert_array_equal(shard, expected["blocks/mlp/up/kernel"][[0, 1, 4, 5], :8])
 
 
+@pytest.mark.slow
 def test_checkpoints_and_exports_hold_the_layers_in_order(tmp_path):
     def start(*layout):
         return zoo.Trainer(tiny(*layout, layers=4), optax.sgd(0.1, momentum=0.9))
@@ -111,6 +114,7 @@ def test_checkpoints_and_exports_hold_the_layers_in_order(tmp_path):
         np.testing.assert_allclose(x, weights_of(plain.model)[path], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_pipelined_model_can_be_called_evaluated_and_decoded():
     model, plain, batch = tiny(INTERLEAVED, layers=4), tiny(devices=1, layers=4), make_batch(8)
     np.testing.assert_allclose(model(batch["inputs"][:3, :5]), plain(batch["inputs"][:3, :5]), atol=1e-5)

@@ -23,7 +23,7 @@ def on_one_device():
     return gradients(tiny(devices=1), BATCH)
 
 
-@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize("microbatches", [pytest.param(1, marks=pytest.mark.slow), 4])
 @pytest.mark.parametrize("preset", [*PRESETS, "dp=2,fsdp=2,tp=2,zero=1"])
 def test_raw_gradients_equal_one_devices(preset, microbatches):
     assert_same_gradients(gradients(tiny(preset), BATCH, microbatches=microbatches), on_one_device())
@@ -36,13 +36,13 @@ def family_on_one_device(name):
 
 
 def family_cases():
-    """Every pair runs; the fast suite takes those with a code path of their own."""
+    """Every pair runs; the fast suite takes one for each family."""
     mixed = "fsdp=2,ep=2,tp=2"
-    fast = {"llama-nano": ["tp", "hybrid"], "mixer-nano": ["tp", mixed], "moe-nano": ["ep", mixed, "dp=2,ep=4,zero=1"]}
+    fast = {"llama-nano": "hybrid", "mixer-nano": mixed, "moe-nano": mixed}
     for name, quick in fast.items():
         for preset in [*PRESETS, mixed, *(["dp=2,ep=4,zero=1", "dp=2,ep=4,zero=3"] * (name == "moe-nano"))]:
             if (name, preset) != ("mixer-nano", "cp"):
-                yield pytest.param(name, preset, 2, marks=() if preset in quick else pytest.mark.slow)
+                yield pytest.param(name, preset, 2, marks=() if preset == quick else pytest.mark.slow)
         yield pytest.param(name, mixed, 1, marks=pytest.mark.slow)
 
 

@@ -25,6 +25,7 @@ def test_bench_reports_each_preset_and_goes_on_past_one_that_cannot_run(tmp_path
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_table_states_its_conventions(capsys):
     assert main([*BENCH, "--presets", "tp", "ddp", "--batch-size", "2"]) == 0
     printed = capsys.readouterr().out

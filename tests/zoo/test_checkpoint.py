@@ -39,6 +39,7 @@ def copy(saved, tmp_path):
     return shutil.copytree(saved[0], tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_resume_with_dropout_is_bit_identical(corpus, tmp_path):
     trainer, batches = start(corpus, dropout=0.2)
     advance(trainer, batches, 3)

@@ -94,6 +94,7 @@ def test_a_grouped_product_matches_ragged_dot_with_empty_groups_and_spare_rows(k
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coefficient", ["balance_coef", "z_coef"])
 def test_an_extra_loss_moves_the_routers_gradient_and_not_the_reported_loss(coefficient):
     off = {"devices": 1, "name": "moe-nano", "balance_coef": 0, "z_coef": 0, "remat": "full"}

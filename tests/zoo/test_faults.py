@@ -205,6 +205,7 @@ def test_a_run_of_skipped_steps_stops_training(corpus, tmp_path, capsys):
     assert saved(tmp_path) == [4]
 
 
+@pytest.mark.slow
 def test_metrics_that_cannot_be_written_stop_the_run_before_its_next_save(corpus, whole, tmp_path, capsys):
     file, kept = tmp_path / "metrics.jsonl", tmp_path / "kept"
 

@@ -142,6 +142,7 @@ def test_a_save_leaves_out_only_what_the_base_still_has(tmp_path):
         zoo.load(tmp_path / "adapters")
 
 
+@pytest.mark.slow
 def test_a_lora_run_resumes_pins_its_base_and_exports_merged(corpus, tmp_path, capsys):
     trainer = zoo.Trainer(tiny("fsdp", vocab_size=256), optax.sgd(0.1))
     trainer.save(tmp_path / "base")

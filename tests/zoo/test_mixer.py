@@ -99,6 +99,7 @@ def test_a_run_reports_accuracy_and_predict_names_the_classes(run, tmp_path, cap
     assert __file__ in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("colours", [["black", "white"], ["black", "white", "yellow"]])
 def test_fine_tuning_on_other_classes_replaces_the_head_and_says_so(run, tmp_path, capsys, colours):
     flags = ["--data", paint(tmp_path / "data", colours), "--batch-size", "8", "--steps", "1", "--lr", "0"]
@@ -114,6 +115,7 @@ def test_load_replaces_the_head_with_a_warning(run):
         assert zoo.load(run, "tp", classes=7)(np.zeros((1, 16, 16, 3), np.uint8)).shape == (1, 7)
 
 
+@pytest.mark.slow
 def test_bench_counts_images():
     small = {"layers": 1, "width": 16}
     (row,) = zoo.bench("mixer-nano", set=small, presets=["hybrid"], batch_size=8, steps=1, rounds=1)

@@ -41,6 +41,7 @@ print(jax.device_count())
     assert run(sys.executable, "-c", script, cwd=tmp_path).split()[-1] == "3"
 
 
+@pytest.mark.slow
 def test_a_flax_that_does_not_fit_jax_is_named_with_a_pair_that_does(tmp_path):
     (tmp_path / "flax.py").write_text("from jax import _no_longer_there")
     for arguments in (["-m", "zoo", "train"], ["-c", "import zoo; zoo.load"]):
@@ -51,6 +52,7 @@ def test_a_flax_that_does_not_fit_jax_is_named_with_a_pair_that_does(tmp_path):
             assert f"\n{pin} " in (ROOT / "constraints.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_default_command_trains_without_data_and_fills_the_compilation_cache(tmp_path):
     flags = ["--simulate", "2", "--preset", "fsdp", "--steps", "2", "--json", "--set", "layers=1", "width=32"]
     last = json.loads(run(sys.executable, "-m", "zoo", "train", *flags, cwd=tmp_path, ZOO_CACHE="cache"))
@@ -58,6 +60,7 @@ def test_the_default_command_trains_without_data_and_fills_the_compilation_cache
     assert list(tmp_path.glob("cache/compiled/jit_step*"))
 
 
+@pytest.mark.slow
 def test_a_script_may_end_with_a_save_in_flight_and_its_batches_open(tmp_path, corpus):
     script = f"""
 import optax, zoo
@@ -70,6 +73,7 @@ zoo.Trainer(model, optax.adam(0.1)).save("run", batches, wait=False)
     assert zoo.load(tmp_path / "run").config.width == 32
 
 
+@pytest.mark.slow
 def test_a_save_that_failed_leaves_nothing_and_can_be_made_again(tmp_path):
     script = """
 import os, resource, optax, zoo

@@ -62,6 +62,7 @@ def test_a_run_resumes_after_its_config_gains_a_field(corpus, whole, half, monke
     assert losses(half) == losses(whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["pipe", "terminal"])
 def test_training_goes_on_when_its_output_closes(corpus, tmp_path, output):
     ours, theirs = os.pipe() if output == "pipe" else os.openpty()
@@ -112,6 +113,7 @@ def test_a_kept_preset_that_does_not_fit_these_devices_gives_way(half, capsys):
     assert "not its preset: fsdp=64 does not fit" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [".", "**/*.txt"])
 def test_a_run_inside_its_data_is_not_data(corpus, tmp_path, monkeypatch, data, capsys):
     monkeypatch.chdir(tmp_path)
@@ -245,6 +247,7 @@ def test_eval_finds_a_glob_under_brackets_and_refuses_data_that_has_changed(corp
     assert zoo.evaluate("run", data=folder)["split"] == "all"
 
 
+@pytest.mark.slow
 def test_names_are_printed_as_text(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in (":fire:", "\x1b[31mred"):

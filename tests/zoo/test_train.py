@@ -59,6 +59,7 @@ def test_the_same_command_resumes_a_killed_run_exactly(corpus, run, tmp_path, ca
     np.testing.assert_equal(weights_of(zoo.load(out)), weights_of(zoo.load(run)))
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_until_it_is_given_more_steps(corpus, run, tmp_path, capsys):
     out = shutil.copytree(run, tmp_path / "run")
     before = contents(out)
@@ -75,6 +76,7 @@ def test_a_run_as_source_is_fine_tuned_from_its_weights(corpus, run, tmp_path):
     assert last["val_loss"] == pytest.approx(metrics(run)[-1]["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_sets_the_vocabulary_and_travels_with_the_checkpoint(corpus, tmp_path):
     words = write_tokenizer(tmp_path / "words", ["The", *map(str, range(297))])
     shared = {"data": corpus, "steps": 1, "batch_size": 8, "quiet": True}
@@ -95,6 +97,7 @@ def test_a_bad_id_in_the_validation_data_does_not_cost_the_run(tmp_path, capsys)
     assert (tmp_path / "run/checkpoints/12").is_dir()
 
 
+@pytest.mark.slow
 def test_a_moe_run_logs_its_extra_losses_and_each_experts_load(corpus, tmp_path):
     small = {"layers": 1, "width": 32, "seq_len": 16, "mlp_width": 8}
     zoo.train("moe-nano", preset="ep", data=corpus, out=tmp_path, steps=np.int64(2), set=small, quiet=True)

@@ -102,6 +102,7 @@ def test_decay_follows_the_logical_axes_not_the_rank():
     assert nnx.Optimizer(model, zoo.optimizer(model), wrt=nnx.Param).opt_state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.MultiSteps(optax.lion(1e-2), 1), optax.polyak_sgd(0.1)],
