@@ -97,4 +97,6 @@ def test_a_plan_with_adapters_needs_no_weights(name, capsys):
         assert main(["plan", name, "--hardware", "h100-8", "--preset", "fsdp", "--json", *flags]) == 0
         return json.loads(capsys.readouterr().out)[0]
 
-    assert 0 < row("--lora", "16")["optimizer_bytes"] < row()["optimizer_bytes"] / 50
+    adapted, full = row("--lora", "16"), row()
+    assert 0 < adapted["optimizer_bytes"] < full["optimizer_bytes"] / 50
+    assert ("--pretrained" in adapted["flags"], "--pretrained" in full["flags"]) == (True, False)

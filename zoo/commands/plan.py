@@ -56,6 +56,8 @@ def plan(source: SourceLike, *, set: Mapping[str, Any] | None = None, **options:
         ]
     shared = {name: _plain(name, value) for name, value in (asked.given() | shape).items() if value}
     flags = as_flags({name: value for name, value in shared.items() if name != "microbatches"})  # each row has its own
+    if found.lora and not found.checkpoint:
+        flags.append("--pretrained")  # the plan needs no weights, but the run does
     for row in rows:
         row.update(
             shape, dtype=layout.dtype.name, notes=[*notes], options=shared | {"microbatches": row["microbatches"]}
