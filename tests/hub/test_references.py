@@ -139,6 +139,14 @@ def test_a_chat_template_renders_as_in_transformers():
     assert render(Tokenizer.load(name), messages, add_generation_prompt=True) == expected
 
 
+def logits_in_float64(name, preset, devices, ids):
+    """Call the model in float32 first: a module that was imported in here would keep the wrong type."""
+    with jax.enable_x64(True), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax.numpy.float32", jax.numpy.float64)
+        patch.setattr("zoo.sharding.resolve.compute_type", lambda *_: np.dtype("float64"))
+        return np.asarray(zoo.load(f"hf:{name}", preset, devices=jax.devices()[:devices])(ids))
+
+
 @pytest.mark.parametrize(
     ("name", "tp"),
     [
@@ -157,15 +165,16 @@ def test_a_real_model_matches_transformers_and_exports_bit_for_bit(name, tp, tmp
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer([prompt]).input_ids
     greedy = theirs.generate(torch.tensor(ids), max_new_tokens=32, do_sample=False)[0, len(ids[0]) :].tolist()
-    expected = exact = their_logits(theirs, ids)
-    atol = 1e-3
-    if "pythia" in name:
-        # Its logits are above 1,000, and transformers' own two kernels give them 4e-3 apart in float32.
-        exact = their_logits(their_model(name).double(), ids)
-        atol = np.abs(their_logits(their_model(name, attn_implementation="eager"), ids) - expected).max()
+    expected = their_logits(theirs, ids)
     for preset, devices in (("ddp", 1), ("fsdp", 2), (f"tp={tp}", tp)):
         model = zoo.load(f"hf:{name}", preset, devices=jax.devices()[:devices])
-        np.testing.assert_allclose(model(ids), exact, atol=atol, rtol=0)
+        logits = model(ids)
+        if "pythia" in name:
+            # Its logits are above 1,000, and rounding puts transformers' own two kernels up to 4e-3 apart in float32.
+            exact = their_logits(their_model(name).double(), ids)
+            np.testing.assert_allclose(logits_in_float64(name, preset, devices, ids), exact, atol=1e-4, rtol=0)
+        else:
+            np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
         if preset != "fsdp":
             assert zoo.generate(model, ids[0], max_new_tokens=32) == greedy
     assert zoo.generate(model, prompt, max_new_tokens=32) == tokenizer.decode(greedy)
