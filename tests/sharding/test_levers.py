@@ -30,6 +30,7 @@ def held(tree):
         ("zero2,param_dtype=bfloat16,offload=1", 2, 0, 1.5),
     ],
 )
+@pytest.mark.slow
 def test_bytes_per_parameter_after_a_step_and_after_a_resume(preset, weights, on_device, on_host, tmp_path):
     model = tiny(preset, layers=1)
     count, trainer = sum(x.size for x in values(model).values()), zoo.Trainer(model, optax.adam(1e-3))

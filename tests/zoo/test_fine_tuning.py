@@ -64,12 +64,12 @@ def test_an_adapters_gradient_follows_from_the_merged_matrixs():
 @pytest.mark.parametrize(
     ("name", "preset"),
     [
-        ("llama-nano", "dp=2,tp=4"),
         ("gpt-nano", "hybrid"),
         *(
             pytest.param(name, preset, marks=pytest.mark.slow)
             for name, preset in [
                 *(("gpt-nano", preset) for preset in ("ddp", "zero1", "zero2", "fsdp", "tp")),
+                ("llama-nano", "dp=2,tp=4"),
                 ("moe-nano", "ep"),
                 ("mixer-nano", "hybrid"),
             ]
