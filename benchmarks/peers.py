@@ -28,7 +28,7 @@ CASES = ("gpt-nano:12", "gpt-mini:8", "gpt-small:1", "moe-nano:12", "mixer-s16:8
 ALONE = ("zoo", "zoo, untuned", "plain NNX", "PyTorch eager", "torch.compile")
 PAIRED = ("zoo fsdp", "zoo ddp", "PyTorch FSDP2", "PyTorch DDP")
 MACHINE = """
-import jax, json, zoo, zoo.peaks
+import jax, json, zoo, zoo.commands.peaks
 layout = zoo.layout_of(zoo.load("gpt-nano", devices=jax.devices()[:1]))
 rate = zoo.commands.peaks.measured_flops(layout)
 print(json.dumps([layout.platform, jax.devices()[0].device_kind, jax.__version__, rate]))

@@ -10,7 +10,7 @@ import tyro
 
 from zoo.kernels.attention import plain
 from zoo.kernels.masks import Mask
-from zoo.kernels.tiled import tiled
+from zoo.kernels.tiled import Tiled
 
 
 def main(length: int = 4096, window: int = 256, heads: int = 8, head_dim: int = 64, rounds: int = 9) -> None:
@@ -28,12 +28,12 @@ def main(length: int = 4096, window: int = 256, heads: int = 8, head_dim: int = 
         return seconds
 
     print(f"{window} of {length}, {heads} heads of {head_dim}, {jax.devices()[0].device_kind}, jax {jax.__version__}")
-    for kernel in (plain, tiled):
+    for name, kernel in {"plain": plain, "tiled": Tiled.attend}.items():
         timers = timer(kernel, Mask()), timer(kernel, Mask(window=window))
         timed = [[seconds() for seconds in timers] for _ in range(rounds + 1)][1:]
         full, windowed = (statistics.median(column) * 1e3 for column in zip(*timed, strict=True))
         ratio = statistics.median(row[1] / row[0] for row in timed)
-        print(f"{kernel.__name__}: full {full:.0f} ms, windowed {windowed:.0f} ms, ratio {ratio:.2f}")
+        print(f"{name}: full {full:.0f} ms, windowed {windowed:.0f} ms, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

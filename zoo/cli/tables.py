@@ -55,6 +55,14 @@ def bench_table(source: str, rows: Rows) -> None:
     table(("preset", *columns), ([row["preset"], *(formats[name](row[name]) for name in columns)] for row in rows))
     kernel = f"Attention: {first['attention']}. " if "attention" in first else ""
     print(f"\n{kernel}Bytes are per device; spread is the rounds' range over the median.")
+    for row in rows:
+        if row["same_as"]:
+            print(f"{row['preset']} is the same program as {row['same_as']} here, and was timed once with it.")
+    if first["drift"] is not None:
+        print(
+            "The presets do not fit in memory together, so they could not all take turns. "
+            f"Timed again at the end, the first had drifted by {first['drift']:+.0%}."
+        )
     print(
         f"MFU counts {first['flops_per_token']:,.0f} FLOPs a token ({first['flops_rule']}) "
         f"against {first['peak_flops'] / 1e12:.3g} TFLOP/s ({first['peak_source']})."
@@ -71,7 +79,10 @@ def verify_table(source: str, rows: Rows) -> None:
 
     print(f"{source} against one device, in float32. An error above 1e-4 is a mismatch.")
     table(("preset", "mesh", "result", "loss_error", "error", "tensor"), map(cells, rows))
-    if not all(row["ok"] for row in rows):
+    checks = {(each["kernel"], each["error"], each["fault"]): None for row in rows for each in row["kernels"]}
+    for kernel, error, fault in checks:
+        print(f"{kernel}: MISMATCH, {fault}." if fault else f"{kernel}: ok, within {error:.1e} of its plain form.")
+    if not all(row["ok"] or any(each["fault"] for each in row["kernels"]) for row in rows):
         print("A layer that sets a 16-bit type of its own also fails this check, by about 1e-2.")
     if not any(row["mesh"] for row in rows):
         print("There is only one device, so nothing was split. Add --simulate 8 to check the presets on CPU.")

@@ -1,5 +1,6 @@
 """The presets that the planner settles: "auto", and a row of `zoo.plan`."""
 
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from zoo.errors import ZooError
 from zoo.planning.hardware import Hardware
 from zoo.planning.search import Planner, Row
 from zoo.planning.step import Step
+from zoo.sharding.layout import Layout
 from zoo.sharding.mesh import check_devices, hardware_name
 from zoo.sharding.presets import AUTO, select
 from zoo.sources.source import Source
@@ -38,6 +40,11 @@ def abstract(source: Source, preset: Any, selector: str | None = None, **options
     if preset == AUTO or isinstance(preset, Mapping | list | tuple):
         source, preset, options = _settle(source, preset, selector=selector, **options)
     return source.abstract(preset, **options)
+
+
+def least_remat(step: Step, layout: Layout, hardware: Hardware, batch_size: int, microbatches: int) -> str:
+    planner = Planner(step, hardware, batch_size)
+    return planner.with_least_remat(planner.like(layout), microbatches)["remat"]
 
 
 def step_for(source: Source, options: UpdateOptions) -> Step:
@@ -77,5 +84,5 @@ def follow(source: Source, preset: Any) -> tuple[Source, Any]:
     if not isinstance(preset.get("preset"), str):
         raise ZooError(f"A dict must be a row of zoo.plan to be a preset; found {preset!r:.200}. Write 'fsdp=4,tp=2'.")
     if preset.get("remat") and source.remat_is_open:
-        source = source.override({"remat": preset["remat"]})
+        source = dataclasses.replace(source.override({"remat": preset["remat"]}), given=(*source.given, "remat"))
     return source, preset["preset"]

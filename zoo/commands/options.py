@@ -190,6 +190,8 @@ class EvalOptions(ReadOptions, StepOptions):
 class BenchOptions(StepOptions):
     presets: tuple[str, ...] = ()
     """Names or size strings to time. Default: every named preset."""
+    preset: str | None = None
+    """One preset to time, as `zoo train` takes it."""
     steps: int | None = None
     """Steps in each timed round. Default: as many as take half a second."""
     dtype: str | None = None

@@ -13,11 +13,13 @@ from flax import nnx
 
 from zoo.checkpoints.reader import WEIGHTS
 from zoo.commands.auto import abstract
+from zoo.commands.kernel_checks import check_kernels
 from zoo.commands.loading import find
 from zoo.commands.options import VerifyOptions
 from zoo.data.batch import Batch, as_arrays, count_rows
 from zoo.data.placement import from_whole, global_to_host
 from zoo.errors import ZooError
+from zoo.models.config import Config
 from zoo.sharding.presets import chosen, label
 from zoo.sharding.stages import in_order, to_live
 from zoo.sharding.variables import assign, initialize, layout_of, path_of, values
@@ -34,6 +36,7 @@ Arrays = dict[str, np.ndarray]
 TOLERANCE = 1e-4
 WHOLE_SHARE = 1e-2
 USUAL_LENGTH = 128
+FINDINGS = ("ok", "error", "tensor", "loss_error", "mesh", "reason")
 
 # Changes no weight, and keeps the raw gradient as its state.
 RECORDER = optax.GradientTransformation(
@@ -64,13 +67,19 @@ def verify(
 
     `source` may also be a factory. `options` are the flags of `zoo verify`. Without a `batch` of NumPy arrays, it makes
     a random one with uneven weights. A preset that cannot run has a `reason`, and None for `ok`.
+
+    `kernels` lists the fused kernels that the preset would train with, each with its `error` against its plain form at
+    the model's shapes. One that has a `fault` fails the preset too.
     """
     asked = VerifyOptions.of(options)
     found = find(source, set, asked)
+    if isinstance(found.config, Config):  # 8-bit rounding would hide what is looked for
+        found = found.override({"matmul": "default"})
     presets = chosen(asked.presets)
     batch = _uneven_batch(found, asked) if batch is None else as_arrays(batch)
     count_rows(batch)
 
+    @jax.default_matmul_precision("highest")
     def gradients(model: nnx.Module, microbatches: int) -> tuple[float, Arrays]:
         layout = layout_of(model)
         layout.check_batch(count_rows(batch), microbatches)
@@ -91,23 +100,29 @@ def verify(
     def on_one_device(param_dtype: str) -> tuple[float, Arrays]:
         return gradients(alone(param_dtype), 1)
 
-    rows = []
+    def check(preset: Any) -> Row:
+        model = abstract(found, preset, dtype="float32")
+        layout = layout_of(model)
+        row = _compare(gradients(model, asked.microbatches), on_one_device(layout.param_dtype))
+        as_trained = model if layout.platform == "cpu" else abstract(found, preset)
+        kernels = check_kernels(as_trained, asked.seq_len)
+        ok = row["ok"] and not any(each["fault"] for each in kernels)
+        return {**row, "ok": ok, "mesh": layout.sizes, "kernels": kernels}
+
     with jax.default_matmul_precision("highest"):
         weights = _perturbed(found.fill(alone("float32")))
-        expected = on_one_device("float32")
-        if not 0 < sum(float(np.abs(x).sum()) for x in expected[1].values()) < math.inf:
-            raise ZooError("On one device the gradient is zero or not finite, so there is nothing to compare with.")
-        for preset in presets:
-            row = {"preset": label(preset), **dict.fromkeys(("ok", "error", "tensor", "loss_error", "mesh", "reason"))}
-            try:
-                model = abstract(found, preset, dtype="float32")
-                expected = on_one_device(layout_of(model).param_dtype)
-                row.update(_compare(gradients(model, asked.microbatches), expected), mesh=layout_of(model).sizes)
-            except ZooError as error:
-                row["reason"] = str(error).splitlines()[0]
-            rows.append(row)
-            if on_row:
-                on_row(row)
+    if not 0 < sum(float(np.abs(x).sum()) for x in on_one_device("float32")[1].values()) < math.inf:
+        raise ZooError("On one device the gradient is zero or not finite, so there is nothing to compare with.")
+    rows = []
+    for preset in presets:
+        row: Row = {"preset": label(preset), **dict.fromkeys(FINDINGS), "kernels": []}
+        try:
+            row.update(check(preset))
+        except ZooError as error:
+            row["reason"] = str(error).splitlines()[0]
+        rows.append(row)
+        if on_row:
+            on_row(row)
     return rows
 
 

@@ -1,8 +1,4 @@
-"""Attention on one device: a plain form, cuDNN's flash kernel, the TPU's splash kernel, and the choice among them."""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+"""Attention in its plain form, which every other kernel must match, and the positions in packed rows."""
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +6,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Int
 
-from zoo.errors import ZooError
+from zoo.kernels.blocks import Heads, Segments, Sinks, capped, scaled
 from zoo.kernels.masks import CAUSAL, Mask, plain_blocks
-from zoo.kernels.tiled import Heads, Segments, Sinks, capped, scaled, tiled
 
 
 def positions(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
@@ -21,6 +16,11 @@ def positions(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
     if segments is None:
         return index
     return index - lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
+
+
+def documents(segments: Int[Array, "batch seq"]) -> Int[Array, "batch seq"]:
+    """Ids that rise wherever the segment changes, as the kernels need: each token's document's first index."""
+    return jnp.arange(segments.shape[1]) - positions(segments.shape[1], segments)
 
 
 def document_lengths(seq: int, segments: Segments) -> Int[Array, "#batch seq"]:
@@ -87,104 +87,3 @@ def _softmax(scores: jax.Array) -> jax.Array:
 
 
 _softmax.defvjp(lambda s: (_softmax(s),) * 2, lambda p, g: (p * (g - jnp.sum(p * g, -1, keepdims=True)),))
-
-
-def cudnn(
-    q: Heads, k: Heads, v: Heads, segments: Segments, *, mask: Mask = CAUSAL, scale: float | None = None
-) -> Heads:
-    as_wide_as_keys = jnp.pad(v, [(0, 0)] * 3 + [(0, k.shape[-1] - v.shape[-1])])  # JAX takes no other values
-    return flash(q, k, as_wide_as_keys, segments, mask, scale)[..., : v.shape[-1]]
-
-
-def flash(q: Heads, k: Heads, v: Heads, segments: Segments, mask: Mask, scale: float | None) -> Heads:
-    seq = q.shape[1]
-    attend = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=mask.causal, implementation="cudnn")
-    if segments is not None:  # cuDNN takes a mask only at full length in both sequence dimensions
-        return attend(q, k, v, mask=_visible(mask, segments, range(seq), range(seq)))
-    return attend(q, k, v, local_window_size=(mask.window - 1, 0) if mask.window and mask.window < seq else None)
-
-
-def splash(
-    q: Heads,
-    k: Heads,
-    v: Heads,
-    segments: Segments,
-    *,
-    mask: Mask = CAUSAL,
-    scale: float | None = None,
-    softcap: float | None = None,
-    sinks: Sinks = None,
-    interpret: bool = False,
-) -> Heads:
-    from jax.experimental.pallas.ops.tpu import splash_attention as sa
-
-    _, seq, heads, _ = q.shape
-    if mask.window is None:
-        theirs: Any = sa.CausalMask((seq, seq)) if mask.causal else sa.FullMask((seq, seq))
-    else:
-        theirs = sa.LocalMask((seq, seq), (mask.window - 1, 0 if mask.causal else mask.window - 1), offset=0)
-    block = next(size for size in (512, 256, 128) if seq % size == 0)
-    blocks = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-    kernel = sa.make_splash_mha_single_device(
-        sa.MultiHeadMask([theirs] * heads),
-        block_sizes=sa.BlockSizes(**dict.fromkeys(blocks, block)),  # type: ignore[arg-type]
-        residual_checkpoint_name="attention",
-        attn_logits_soft_cap=softcap,
-        interpret=interpret,
-    )
-    ids = None if segments is None else sa.SegmentIds(segments, segments)
-    by_head = (x.swapaxes(1, 2) for x in (scaled(q, scale), k, v))
-    return jax.vmap(functools.partial(kernel, sinks=sinks))(*by_head, ids).swapaxes(1, 2)
-
-
-def _obstacle(name: str, device: Any, dtype: Any, seq: int, head_dim: int, mask: Mask, extras: str) -> str | None:
-    """Why a kernel other than the plain one cannot take these inputs."""
-    if not mask.is_standard:
-        return f"{type(mask).__name__} has a pattern of its own"
-    if name == "tiled":
-        return None
-    if name == "splash":
-        return "the sequence length is no multiple of 128" if seq % 128 else None
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if device.platform != "gpu" or not major.isdigit() or int(major) < 8:
-        return "it needs an NVIDIA GPU of the Ampere generation or later"
-    if extras:
-        return f"it takes no {extras}"
-    if mask.window and not mask.causal:
-        return "it takes no window that looks ahead"
-    if dtype != jnp.bfloat16:
-        return "the compute type is not bfloat16"
-    if head_dim % 8 or head_dim > (256 if int(major) >= 9 else 128):
-        return f"it does not take heads of {head_dim} dimensions"
-    if seq % 2 or seq < 64:  # stricter than its source, which asks only that a masked length be even
-        return "the sequence length is odd or below 64"
-    return None
-
-
-def choose(
-    wanted: str,
-    device: Any,
-    dtype: Any,
-    seq: int,
-    head_dim: int,
-    *,
-    dropout: bool = False,
-    mask: Mask = CAUSAL,
-    extras: str = "",
-) -> tuple[Callable[..., Heads], str]:
-    """The kernel for the mesh's `device`, and its name. A fallback comes with its reason.
-
-    `extras` names a soft cap or sinks, if there are any.
-    """
-    fallback = "tiled" if extras and mask.is_standard and not dropout else "plain"
-    name = {"gpu": "cudnn", "tpu": "splash"}.get(device.platform, fallback) if wanted == "auto" else wanted
-    kernels: dict[str, Callable[..., Heads]] = {"plain": plain, "tiled": tiled, "cudnn": cudnn}
-    kernels["splash"] = functools.partial(splash, interpret=device.platform != "tpu")
-    if name == "plain":
-        return plain, name
-    reason = "attention dropout is on" if dropout else _obstacle(name, device, dtype, seq, head_dim, mask, extras)
-    if reason and wanted != "auto":
-        raise ZooError(f"The {name} attention kernel cannot run: {reason}. Use attention='auto'.")
-    if reason:
-        return kernels[fallback], f"{fallback} (not {name}: {reason})"
-    return kernels[name], name

@@ -5,14 +5,20 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from zoo.kernels import mosaic, trials
 from zoo.kernels.products import contract
+
+MOST_TRIED = 8  # matrices
+SMALL_MATRIX = 2**22  # elements. A GPU copies this in about the time that it waits for one trip of a loop.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +38,8 @@ class Tiled:
 
             def one_tile(index: jax.Array, out: jax.Array) -> jax.Array:
                 y = contract(_tile(x, start, size, index, tile), matrix, (1, int(transpose)), x.dtype)
-                return lax.dynamic_update_slice_in_dim(
-                    out, y, start + index * tile, 0
-                )  # the next group overwrites the rest
+                # The next group overwrites what is beyond this one.
+                return lax.dynamic_update_slice_in_dim(out, y, start + index * tile, 0)
 
             return lax.fori_loop(0, -(-size // tile), one_tile, out), None
 
@@ -60,6 +65,64 @@ class Tiled:
 
 
 @dataclasses.dataclass(frozen=True)
+class Batched:
+    """One batched product, with no loop: each group is padded to whole tiles, and its matrix is copied for each."""
+
+    tiles_in_a_group: int = 2  # on average. With more there is less padding, and more to copy.
+    name = "batched"
+
+    def product(self, x: jax.Array, w: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
+        tiles = self._tiles(len(x), sizes)
+        pattern = "tra,tba->trb" if transpose else "tra,tab->trb"
+        y = jnp.einsum(pattern, _rows(x, tiles.rows), w[tiles.groups], preferred_element_type=x.dtype)
+        return _rows(y.reshape(-1, y.shape[-1]), tiles.places)
+
+    def outer(self, x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
+        tiles = self._tiles(len(x), sizes)
+        sides = _rows(x, tiles.rows), _rows(dy, tiles.rows)
+        each = jnp.einsum("tra,trb->tab", *sides, preferred_element_type=jnp.float32)
+        return jax.ops.segment_sum(each, tiles.groups, len(sizes), indices_are_sorted=True)
+
+    def _tiles(self, rows: int, sizes: jax.Array) -> "_Tiles":
+        size = 8 * -(-rows // (8 * self.tiles_in_a_group * len(sizes)))
+        count = min(rows, rows // size + len(sizes))
+        ends = jnp.cumsum(sizes)
+        tiles = -(-sizes // size)
+        padded_ends = jnp.cumsum(tiles) * size
+        shifts = (padded_ends - tiles * size) - (ends - sizes)  # how far the padding moves each group's rows
+
+        def group_of(indices: jax.Array, ends: jax.Array) -> jax.Array:
+            return jnp.searchsorted(ends[:-1], indices, side="right", method="compare_all")
+
+        groups = group_of(jnp.arange(count) * size, padded_ends)
+        sources = jnp.arange(count * size).reshape(count, size) - shifts[groups, None]
+        index = jnp.arange(rows)
+        places = jnp.where(index < ends[-1], index + shifts[group_of(index, ends)], count * size)
+        return _Tiles(groups, jnp.where(sources < ends[groups, None], sources, rows), places)
+
+
+class _Tiles(NamedTuple):
+    """An index past the end stands for a row of zeros."""
+
+    groups: Int[Array, " tiles"]
+    rows: Int[Array, "tiles size"]
+    places: Int[Array, " rows"]  # in the tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Mosaic:
+    """tokamax's kernels for Hopper."""
+
+    name = "mosaic"
+
+    def product(self, x: jax.Array, w: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
+        return _written(mosaic.grouped_product(_fill(x, 128), w.mT if transpose else w, sizes)[: len(x)], sizes)
+
+    def outer(self, x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
+        return mosaic.grouped_outer(_fill(x, 128), _fill(dy, 128), sizes)
+
+
+@dataclasses.dataclass(frozen=True)
 class Megablox:
     """The TPU kernels that ship with JAX."""
 
@@ -69,30 +132,98 @@ class Megablox:
     def product(self, x: jax.Array, w: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
         from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 
-        y = gmm(self._fill(x), w, sizes, x.dtype, self._tiling, transpose_rhs=transpose, interpret=self.interpret)
-        return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), y[: len(x)], 0)  # it leaves other rows unwritten
+        y = gmm(_fill(x, 256), w, sizes, x.dtype, self._tiling, transpose_rhs=transpose, interpret=self.interpret)
+        return _written(y[: len(x)], sizes)
 
     def outer(self, x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
         from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
         return tgmm(
-            self._fill(x).T, self._fill(dy), sizes, jnp.dtype("float32"), self._tiling, interpret=self.interpret
+            _fill(x, 256).T, _fill(dy, 256), sizes, jnp.dtype("float32"), self._tiling, interpret=self.interpret
         )
-
-    @staticmethod
-    def _fill(x: jax.Array) -> jax.Array:
-        return _pad_rows(x, -len(x) % 256)
 
     @staticmethod
     def _tiling(m: int, k: int, n: int) -> tuple[int, int, int]:
         return 256, min(k, 512), min(n, 512)
 
 
-Kernel = Tiled | Megablox
+Kernel = Tiled | Batched | Mosaic | Megablox
 
 
-def choose(platform: str) -> Kernel:
-    return Megablox() if platform == "tpu" else Tiled(128 if platform == "cpu" else 2048)
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """The matrices on one device."""
+
+    dtype: Any
+    groups: int
+    inputs: int
+    outputs: int
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    description: str
+    tried: "Trial | None" = None  # the fused kernel that takes these inputs, whether or not it passed
+
+
+def choose(mesh: Mesh, need: Need) -> Choice:
+    device = mesh.devices.flat[0]
+    portable: Kernel = Tiled(128 if device.platform == "cpu" else 2048)
+    if device.platform == "gpu" and need.inputs * need.outputs <= SMALL_MATRIX:
+        portable = Batched()
+    fused = _fused(device)
+    if fused is None:
+        return Choice(portable, f"{portable.name} grouped product")
+    reason = _mosaic_obstacle(device, need) if isinstance(fused, Mosaic) else None
+    trial = None if reason else Trial(fused, dataclasses.replace(need, groups=min(need.groups, MOST_TRIED)))
+    if trial and (fault := trials.fault(trial.small(), mesh)):
+        reason = f"it failed its check ({fault})"
+    if reason:
+        return Choice(portable, f"{portable.name} grouped product (not {fused.name}: {reason})", trial)
+    return Choice(fused, f"{fused.name} grouped product", trial)
+
+
+def _fused(device: Any) -> Kernel | None:
+    if device.platform == "tpu":
+        return Megablox()
+    return Mosaic() if mosaic.is_hopper(device) else None
+
+
+def _mosaic_obstacle(device: Any, need: Need) -> str | None:
+    uneven = f"a device's matrices are {need.inputs} x {need.outputs}, not multiples of 64"
+    return mosaic.obstacle(device, need.dtype) or (uneven if need.inputs % 64 or need.outputs % 64 else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A grouped product with an empty group, ragged ones, and rows that are in none."""
+
+    kernel: Kernel
+    need: Need
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.name} grouped product"
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.need.groups} matrices of {self.need.inputs:,} x {self.need.outputs:,}"
+
+    def small(self) -> "Trial":
+        """It keeps the ragged edges of the matrices."""
+        inputs, outputs = (min(size, 1024 + size % 1024) for size in (self.need.inputs, self.need.outputs))
+        return Trial(self.kernel, Need(self.need.dtype, 4, inputs, outputs))
+
+    def case(self, device: Any) -> trials.Case:
+        need = self.need
+        rng = np.random.default_rng(0)
+        sizes = np.resize(np.array([261, 0, 1, 70], np.int32), need.groups)
+        x = rng.standard_normal((sizes.sum() + 11, need.inputs), np.float32)
+        w = rng.standard_normal((need.groups, need.inputs, need.outputs), np.float32)
+
+        def with_kernel(kernel: Kernel) -> Any:
+            return lambda x, w: grouped_matmul(kernel, x, w, jnp.asarray(sizes))
+
+        return trials.Case(with_kernel(self.kernel), with_kernel(Tiled(128)), [x, w], narrow=1, dtype=need.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -109,6 +240,19 @@ def _backward(kernel: Kernel, saved: tuple[jax.Array, ...], dy: jax.Array) -> tu
 
 
 grouped_matmul.defvjp(lambda kernel, *inputs: (grouped_matmul(kernel, *inputs), inputs), _backward)
+
+
+def _written(y: jax.Array, sizes: jax.Array) -> jax.Array:
+    """The fused kernels leave the rows past the last group as they found them."""
+    return jnp.where(jnp.arange(len(y))[:, None] < sizes.sum(), y, 0)
+
+
+def _rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
+
+
+def _fill(x: jax.Array, multiple: int) -> jax.Array:
+    return _pad_rows(x, -len(x) % multiple)
 
 
 def _pad_rows(x: jax.Array, count: int) -> jax.Array:

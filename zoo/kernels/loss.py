@@ -10,16 +10,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from zoo.kernels.blocks import HIDDEN, capped
 from zoo.kernels.products import contract
-from zoo.kernels.tiled import capped
 from zoo.sharding.layout import Axes, Layout, Placement
 
 # Every chunk reads and writes the table's gradient, so chunks should be as large as memory comfortably allows.
 CHUNK_BYTES = {"cpu": 2**26, "gpu": 2**31, "tpu": 2**28}
 LEAST_ROWS = 128
+ALIGNMENT = 16  # elements
 # A table that is stored split is taken in tiles if its float32 gradient is larger, or if it has more rows.
 WHOLE_TABLE_BYTES = 2**30
 WHOLE_TABLE_ROWS = 250_000
@@ -28,11 +30,20 @@ LEAST_TILES = 8  # of a table with that many rows
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """The first `vocab_size` rows of the table count. They are split over `axes`. `softcap` bounds the logits."""
+    """The first `vocab_size` rows of the table count. They are split over `axes`. `softcap` bounds the logits.
+
+    With `narrow`, the chunked losses store their logits in the compute type.
+    """
 
     vocab_size: int
     axes: Axes = ()
     softcap: float | None = None
+    narrow: bool = False
+
+
+def stores_narrow(layout: Layout) -> bool:
+    """A GPU writes each product's result to memory, and the loss is bound by reading it back."""
+    return layout.platform == "gpu" and layout.dtype == jnp.bfloat16
 
 
 def default_chunk(platform: str, tokens: int, vocab: int) -> int:
@@ -122,15 +133,13 @@ class _Slice:
         """With the padding at minus infinity; and where the targets are among them."""
         ids = first_row(self.table, self.axes) + jnp.arange(len(self.table))
         real = ids < self.head.vocab_size
-        return jnp.where(real, capped(_products(x, self.table), self.head.softcap), -jnp.inf), (
-            ids == targets[:, None]
-        ) & real
+        z = capped(self._uncapped(x, targets), self.head.softcap)
+        return jnp.where(real, z, -jnp.inf), (ids == targets[:, None]) & real
 
-    def statistics(self, z: jax.Array, hit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def statistics(self, x: jax.Array, targets: jax.Array, z: jax.Array, hit: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Over the whole vocabulary: the log of the summed exponentials, and the target's logit."""
         top = lax.pmax(z.max(-1), self.axes) if self.axes else z.max(-1)
-        sums = jnp.stack([jnp.exp(z - top[:, None]).sum(-1), jnp.where(hit, z, 0).sum(-1)])
-        mass, picked = lax.psum(sums, self.axes) if self.axes else sums
+        mass, picked = self._total(jnp.stack([jnp.exp(z - top[:, None]).sum(-1), jnp.where(hit, z, 0).sum(-1)]))
         return top + jnp.log(mass), picked
 
     def gradients(self, x: jax.Array, z: jax.Array, hit: jax.Array, log_mass: jax.Array, weights: jax.Array) -> Any:
@@ -139,6 +148,62 @@ class _Slice:
         if self.head.softcap is not None:
             d_logits *= jnp.maximum(1 - jnp.square(z / self.head.softcap), 0)  # zero for the padding
         return _products_backward((x, self.table), d_logits)
+
+    def _uncapped(self, x: jax.Array, targets: jax.Array) -> jax.Array:
+        return _products(x, self.table)
+
+    def _total(self, x: jax.Array) -> jax.Array:
+        return lax.psum(x, self.axes) if self.axes else x
+
+
+@dataclasses.dataclass(frozen=True)
+class _NarrowSlice(_Slice):
+    """Its logits are stored in the compute type, and read twice: for the statistics, and for the gradient.
+
+    Trained logits can lie near -100, where bfloat16 steps by 0.5. So the target's logit is taken off inside the
+    product, by one more column, and those that matter are near 0 when they are rounded.
+    """
+
+    with_ones: jax.Array  # the table, and that column
+
+    def statistics(self, x: jax.Array, targets: jax.Array, z: jax.Array, hit: jax.Array) -> tuple[jax.Array, jax.Array]:
+        own_top, own_mass = _top_and_mass(z)
+        top = lax.pmax(own_top, self.axes) if self.axes else own_top
+        mass = self._total(own_mass * jnp.exp(own_top - top))
+        return top + jnp.log(mass), capped(self._picked(x, targets), self.head.softcap)
+
+    def _uncapped(self, x: jax.Array, targets: jax.Array) -> jax.Array:
+        shift = lax.reduce_precision(self._picked(x, targets), 8, 7)[:, None]  # a cast and its inverse may be dropped
+        shifted = contract(_with_column(x, -shift), self.with_ones, (1, 1), x.dtype)
+        return lax.optimization_barrier(shifted).astype(jnp.float32) + shift
+
+    def _picked(self, x: jax.Array, targets: jax.Array) -> jax.Array:
+        ids = targets - first_row(self.table, self.axes)
+        mine = (ids >= 0) & (ids < len(self.table)) & (targets < self.head.vocab_size)
+        rows = jnp.take(self.table, ids, axis=0, mode="clip").astype(jnp.float32)
+        return self._total(jnp.where(mine, jnp.sum(rows * x, -1), 0))
+
+
+def _slice(table: jax.Array, head: Head) -> _Slice:
+    return _NarrowSlice(table, head, _with_column(table, 1)) if head.narrow else _Slice(table, head)
+
+
+def _with_column(matrix: jax.Array, column: Any) -> jax.Array:
+    """And zeros after it, which keep the rows aligned for the tensor cores."""
+    columns = jnp.where(jnp.arange(ALIGNMENT) == 0, column, 0).astype(matrix.dtype)
+    return jnp.concatenate([matrix, jnp.broadcast_to(columns, (len(matrix), ALIGNMENT))], 1)
+
+
+def _top_and_mass(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's largest value, and its sum of exponentials below that, in one pass."""
+
+    def join(a: Any, b: Any) -> tuple[jax.Array, jax.Array]:
+        (top_a, mass_a), (top_b, mass_b) = a, b
+        ratio = jnp.exp(-jnp.abs(top_a - top_b))
+        return jnp.maximum(top_a, top_b), jnp.where(top_a > top_b, mass_a + mass_b * ratio, mass_b + mass_a * ratio)
+
+    nothing = np.float32(HIDDEN), np.float32(0)
+    return lax.reduce((jnp.maximum(z, HIDDEN), (z > -jnp.inf).astype(jnp.float32)), nothing, join, [1])
 
 
 def _in_chunks(chunk: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -154,12 +219,12 @@ def _joined(chunks: jax.Array, tokens: int) -> jax.Array:
 def _forward(
     head: Head, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    own = _Slice(table.astype(x.dtype), head)
+    own = _slice(table.astype(x.dtype), head)
 
     def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, Any]:
         x, targets, weights = rows
         z, hit = own.logits(x, targets)
-        log_mass, picked = own.statistics(z, hit)
+        log_mass, picked = own.statistics(x, targets, z, hit)
         dx, d_rows = own.gradients(x, z, hit, log_mass, weights)
         return d_table + d_rows, (log_mass - picked, dx)
 
@@ -192,14 +257,19 @@ def chunked_logprobs(
 def _logprobs_forward(
     head: Head, chunk: int, x: jax.Array, table: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    own = _Slice(table.astype(x.dtype), head)
-    log_mass, picked = lax.map(lambda rows: own.statistics(*own.logits(*rows)), _in_chunks(chunk, x, targets))
+    own = _slice(table.astype(x.dtype), head)
+
+    def one_chunk(rows: Any) -> tuple[jax.Array, jax.Array]:
+        x, targets = rows
+        return own.statistics(x, targets, *own.logits(x, targets))
+
+    log_mass, picked = lax.map(one_chunk, _in_chunks(chunk, x, targets))
     return _joined(picked - log_mass, len(x)) / own.devices, (x, own.table, targets, log_mass)
 
 
 def _logprobs_backward(head: Head, chunk: int, saved: tuple[jax.Array, ...], g: jax.Array) -> Any:
     x, table, targets, log_mass = saved
-    own = _Slice(table, head)
+    own = _slice(table, head)
 
     def one_chunk(d_table: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
         x, targets, weights, log_mass = rows

@@ -1,5 +1,6 @@
 """Self-attention, split by whole heads."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ from jaxtyping import Array, Float
 
 from zoo.errors import ZooError
 from zoo.kernels import attention as kernels
-from zoo.kernels.masks import CAUSAL, Mask, neighbours_suffice
+from zoo.kernels.choice import Choice, Need, choose
+from zoo.kernels.masks import CAUSAL, Mask
 from zoo.layers import cache
 from zoo.layers.base import param
 from zoo.layers.cache import Cache, DecodingStep, decoding_step
 from zoo.layers.linear import Linear, project
-from zoo.layers.ring import ring
 from zoo.layers.rotary import LongRope, Rotary
 from zoo.layers.specs import NormSpec
 from zoo.sharding.collectives import Split, all_gather, dividing, live, on_shards, token_cuts
@@ -93,16 +94,17 @@ class Attention(nnx.Module):
         if step := decoding_step():
             return self._decode(x, step)
         size, length, _ = x.shape
-        kernel, _ = self._kernel(length, training=key is not None)
+        need = self._need(length, training=key is not None, packed=segments is not None)
+        kernel = self._choice(need).attend
         batch, heads = self._cuts(x)
-        seq = ("cp",) if kernel is ring else ()
+        seq = ("cp",) if need.cp > 1 else ()
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place, *rest: Any) -> list[Any]:
             return [kernel(*self._rotated(q, k, place), v, *rest, **scoring)]
 
         cuts = (() if segments is None else batch, seq)
         place = Place(*(Split(find(length, segments), cuts) for find in (kernels.positions, kernels.document_lengths)))
-        ids = None if segments is None else Split(segments, (batch, seq))
+        ids = None if segments is None else Split(kernels.documents(segments), (batch, seq))
         if key is None or not self.dropout:
             return self.out(self._on_heads(x, attend, place, ids, seq=seq)[0])
         keep = jax.random.bernoulli(key, 1 - self.dropout, (size, self.query.kernel.shape[-2], length, length))
@@ -136,39 +138,57 @@ class Attention(nnx.Module):
         return Place(Split(step.positions(x.shape[1]), cuts), Split(step.positions(1) + 1, cuts))
 
     def _on_prompts(self, q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place) -> jax.Array:
-        kernel, _ = self._local_kernel(q.shape[1], training=False)
+        kernel = self._choice(self._local_need(q.shape[1], training=False, packed=True)).attend
         return kernel(q, k, v, (place.positions >= 0).astype(jnp.int32), **scoring)
 
-    def choose_kernel(self, seq: int, *, training: bool = True) -> tuple[Callable, str]:
+    def choose_kernel(self, seq: int, *, training: bool = True, packed: bool = False) -> tuple[Callable, str]:
         """The kernel that sequences of this length get, and a description of it."""
-        return self._kernel(seq, training)
+        need = self._need(seq, training, packed)
+        kernel, name, _ = self._choice(need)
+        if need.goes_round:
+            return kernel, f"ring over {need.cp} devices" + ("" if name == "tiled" else f", each block by {name}")
+        if need.cp > 1:
+            return kernel, f"{name} over {need.cp} devices, each with the keys in its window"
+        if shared_layout([self.query.kernel]).size("cp") > 1:
+            return kernel, f"{name}, repeated on each of cp's devices: {self._ring_obstacle(seq)}"
+        return kernel, name
 
-    def _kernel(self, seq: int, training: bool) -> tuple[Callable, str]:
-        """Private, because `nnx.tabulate` traces the arguments of every public method that a model calls."""
-        layout = shared_layout([self.query.kernel])
-        devices = layout.size("cp")
-        if devices == 1:
-            return self._local_kernel(seq, training)
-        if training and self.dropout:
+    # These are private, because `nnx.tabulate` traces the arguments of every public method that a model calls.
+
+    def _choice(self, need: Need) -> Choice:
+        return choose(self.wanted_kernel, shared_layout([self.query.kernel]).mesh, need)
+
+    def _need(self, seq: int, training: bool, packed: bool) -> Need:
+        need = self._local_need(seq, training, packed)
+        devices = shared_layout([self.query.kernel]).size("cp")
+        if devices > 1 and need.dropout:
             raise ZooError("Ring attention has no dropout. Set attention_dropout=0, or use a preset without cp.")
-        if not (self.mask.is_standard and self.mask.causal):
-            obstacle = "the ring takes only causal masks and windows"
-        elif not dividing(layout, seq, ["cp"]):
-            obstacle = f"{seq} is no multiple of {2 * devices}"
-        elif neighbours_suffice(self.mask, seq):
-            return ring, f"tiled over {devices} devices, each with the keys in its window"
-        else:
-            return ring, f"ring over {devices} devices"
-        kernel, name = self._local_kernel(seq, training)
-        return kernel, f"{name}, repeated on each of cp's devices: {obstacle}"
+        return need if devices == 1 or self._ring_obstacle(seq) else dataclasses.replace(need, cp=devices)
 
-    def _local_kernel(self, seq: int, training: bool) -> tuple[Callable, str]:
+    def _local_need(self, seq: int, training: bool, packed: bool) -> Need:
+        heads, head_dim = self.query.kernel.shape[-2:]
+        return Need(
+            shared_layout([self.query.kernel]).dtype,
+            seq,
+            heads,
+            self._kv_heads(),
+            head_dim,
+            value_dim=self.out.kernel.shape[-2],
+            mask=self.mask,
+            packed=packed,
+            softcap=self.softcap is not None,
+            sinks=self.sinks is not None,
+            dropout=training and self.dropout > 0,
+        )
+
+    def _kv_heads(self) -> int:
+        return self.key.kernel.shape[-2]
+
+    def _ring_obstacle(self, seq: int) -> str | None:
         layout = shared_layout([self.query.kernel])
-        device = layout.mesh.devices.flat[0]
-        head_dim = self.query.kernel.shape[-1]
-        extras = [name for name, has in (("soft cap", self.softcap), ("sinks", self.sinks)) if has is not None]
-        needs: Any = {"dropout": training and self.dropout > 0, "mask": self.mask, "extras": " or ".join(extras)}
-        return kernels.choose(self.wanted_kernel, device, layout.dtype, seq, head_dim, **needs)
+        if not (self.mask.is_standard and self.mask.causal):
+            return "the ring takes only causal masks and windows"
+        return None if dividing(layout, seq, ["cp"]) else f"{seq} is no multiple of {2 * layout.size('cp')}"
 
     def _on_heads(
         self, x: jax.Array, attend: Callable[..., Any], *args: Any, seq: Axes = (), cached: bool = False
@@ -198,7 +218,7 @@ class Attention(nnx.Module):
         return on_shards(layout, local, out, Split(q, cuts), Split(k, kv_cuts), Split(v, kv_cuts), sinks, *args)
 
     def _scoring(self, sinks: jax.Array | None = None) -> dict[str, Any]:
-        """A kernel's keywords. cuDNN is chosen only where there is no need for the last two, which it lacks."""
+        """A kernel's keywords. A cap is named only if there is one, since cuDNN takes none."""
         extras = {"softcap": self.softcap, "sinks": sinks}
         return {"mask": self.mask, "scale": self.scale} | {name: x for name, x in extras.items() if x is not None}
 

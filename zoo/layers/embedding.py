@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from zoo.kernels import loss
-from zoo.kernels.tiled import capped
+from zoo.kernels.blocks import capped
 from zoo.layers.base import normal, param
 from zoo.sharding.collectives import (
     Split,
@@ -135,7 +135,7 @@ class Vocabulary:
 
     @property
     def _head(self) -> loss.Head:
-        return loss.Head(self.size, self.axes, self.softcap)
+        return loss.Head(self.size, self.axes, self.softcap, loss.stores_narrow(self.layout))
 
     @property
     def axes(self) -> Axes:

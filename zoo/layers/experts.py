@@ -23,9 +23,10 @@ from zoo.sharding.collectives import (
     token_cuts,
 )
 from zoo.sharding.dispatch import at_experts, invert, move
+from zoo.sharding.layout import to_cuts
 from zoo.sharding.pipeline import ByRow
 from zoo.sharding.traits import Role
-from zoo.sharding.variables import shared_layout
+from zoo.sharding.variables import placement_of, shared_layout
 from zoo.sharding.weights import gather
 
 Hidden = Float[Array, "batch seq embed"]
@@ -93,6 +94,15 @@ class Experts(nnx.Module):
         y = mix(self, x.astype(layout.dtype), gates, choices)
         return y if self.shared is None else y + self.shared(x), sums
 
+    def _need(self) -> grouped.Need:
+        layout = shared_layout([self.router])
+        owners, _, inner = to_cuts(placement_of(self.gate).compute)[-3:]
+        experts, width, hidden = self.gate.shape[-3:]
+        return grouped.Need(layout.dtype, experts // layout.size(*owners), width, hidden // layout.size(*inner))
+
+    def _choice(self) -> grouped.Choice:
+        return grouped.choose(shared_layout([self.router]).mesh, self._need())
+
     def _route(self, x: Hidden, weights: jax.Array) -> tuple[jax.Array, jax.Array, dict[str, Any]]:
         layout = shared_layout([self.router])
         routing = self.routing
@@ -146,7 +156,7 @@ class Experts(nnx.Module):
         owners, _, inner = matrices[0].cuts
         batch, seq = token_cuts(layout, x.shape[:2])
         seq_parallel = split_off_sequence_parallel(seq)[1] if inner else ()
-        work = functools.partial(_run_experts, grouped.choose(layout.platform), self.activation or swiglu)
+        work = functools.partial(_run_experts, self._choice().kernel, self.activation or swiglu)
 
         def local(x: jax.Array, gates: jax.Array, choices: jax.Array, matrices: list[jax.Array], biases: Any) -> Any:
             if inner and biases[2] is not None:  # tp's devices add up their outputs, so only one of them adds this

@@ -75,6 +75,9 @@ class LatentAttention(Attention):
         inputs = Split(q, cuts), Split(self.key_value(latent), cuts), Split(rotary_key, (batch, seq))
         return on_shards(shared_layout([self.query.kernel]), local, [cuts], *inputs, *args)
 
+    def _kv_heads(self) -> int:
+        return self.query.kernel.shape[-2]
+
     def _turned(self, x: jax.Array, place: Place) -> jax.Array:
         still, turning = jnp.split(x, [self.still_dim], axis=-1)
         return jnp.concatenate([still, super()._turned(turning, place)], -1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from zoo.kernels.eight_bit import PRODUCTS
 from zoo.kernels.products import add_bias, matmul
 from zoo.layers.base import Dims, keep_inputs_only, normal, overrides, param
 from zoo.sharding.collectives import (
@@ -28,6 +29,7 @@ class Linear(nnx.Module):
     """`[batch, seq, *inputs] -> [batch, seq, *outputs]`, where `inputs` and `outputs` map logical axes to lengths."""
 
     inside_remat = False  # `run_stack` sets it where the whole block is recomputed, and so gathers its weights anyway
+    eight_bit: str | None = None  # the config's `matmul`, in the blocks
 
     def __init__(
         self,
@@ -95,6 +97,7 @@ def _products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     rank = layers[0].input_rank
     kernels = [gather(layer.kernel, layout.dtype) for layer in layers]
     biases = [None if layer.bias is None else gather(layer.bias, layout.dtype) for layer in layers]
+    products = [PRODUCTS[layer.eight_bit] if layer.eight_bit else matmul for layer in layers]
     input_cuts = kernels[0].cuts[:rank]
     row_parallel: Axes = sum(input_cuts, ())
     column_parallel = [any(kernel.cuts[rank:]) for kernel in kernels]
@@ -108,10 +111,10 @@ def _products(x: jax.Array, layers: Sequence[Linear]) -> list[jax.Array]:
     def local(x: jax.Array, ws: list[jax.Array], bs: list[jax.Array | None]) -> list[jax.Array]:
         gathered = all_gather(x, sequence_parallel[1], 1) if any(column_parallel) and len(tokens) > 1 else x
         outputs = []
-        for by_columns, w, b in zip(column_parallel, ws, bs, strict=True):
+        for product, by_columns, w, b in zip(products, column_parallel, ws, bs, strict=True):
             rows = gathered if by_columns else x
             width = math.prod(w.shape[:rank])
-            y = matmul(rows.reshape(-1, width), w.reshape(width, -1)).reshape(*rows.shape[:-rank], -1)
+            y = product(rows.reshape(-1, width), w.reshape(width, -1)).reshape(*rows.shape[:-rank], -1)
             if row_parallel:
                 y = reduce_scatter(y, row_parallel, sequence_parallel)
             y = y if b is None else add_bias(y, b.reshape(-1))

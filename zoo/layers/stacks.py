@@ -53,6 +53,12 @@ def depth_of(blocks: nnx.Module) -> int:
     return next(iter(variables(blocks).values())).shape[0]
 
 
+def kinds_of(blocks: M) -> list[M]:
+    """The stack once for each way in which its layers are set."""
+    settings = dict.fromkeys(stacking_of(blocks).each(depth_of(blocks)))
+    return [with_settings(nnx.clone(blocks), own) for own in settings]
+
+
 class StackCall(NamedTuple):
     stage: Stage
     stacked: list[jax.Array]

@@ -10,10 +10,11 @@ from flax import nnx
 
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
-from zoo.layers.stacks import depth_of, stacking_of
+from zoo.kernels import eight_bit
+from zoo.layers.stacks import depth_of, describe_stack, stacking_of
 from zoo.models.provenance import Provenance
 from zoo.models.specs import ModelSpec
-from zoo.sharding.variables import declared, variables
+from zoo.sharding.variables import declared, layout_of, variables
 
 Key = jax.Array | None
 
@@ -30,10 +31,17 @@ class Model(nnx.Module):
         self.lora: Any = None
         self.deterministic = True
         self.noise = nnx.Rngs(dropout=rngs.dropout()).dropout if drops else None
+        if config.matmul != "default":
+            for name in self.stacks:
+                getattr(self, name).set_attributes(eight_bit=config.matmul, raise_if_not_found=False)
 
-    def describe(self, seq_len: int | None) -> Mapping[str, str]:
+    def describe(self, seq_len: int | None, packed: bool = False) -> Mapping[str, str]:
         """The choices that were made for this platform and layout."""
-        return {}
+        c = self.config
+        found = {"layers": describe_stack(getattr(self, self.stacks[-1]), c.remat, c.scan)}
+        if c.matmul != "default":
+            found["products"] = eight_bit.describe(c.matmul, layout_of(self).mesh.devices.flat[0])
+        return found
 
     def current_config(self) -> Any:
         """`config`, with as many layers as the model has now: a user may have sliced some off."""

@@ -13,7 +13,7 @@ from zoo.layers.attention import Attention
 from zoo.layers.base import dropout, split_key
 from zoo.layers.embedding import ClassToken, PositionEmbedding
 from zoo.layers.linear import Linear
-from zoo.layers.stacks import compiled, describe_stack, run_stack, stack
+from zoo.layers.stacks import compiled, run_stack, stack
 from zoo.models.base import Key, Model
 from zoo.models.config import ImageConfig
 from zoo.models.specs import ClassifierSpec
@@ -44,12 +44,12 @@ class Classifier(Model):
         """Float32 logits for RGB images: uint8, or floats that are normalised already, by default to [-1, 1]."""
         return self._logits(check_images(inputs, self.config.image_size), self._key())
 
-    def describe(self, seq_len: int | None = None) -> Mapping[str, str]:
+    def describe(self, seq_len: int | None = None, packed: bool = False) -> Mapping[str, str]:
         attention = getattr(self.blocks, "attention", None)
         found = (
             {"attention": attention.choose_kernel(self.spec.tokens())[1]} if isinstance(attention, Attention) else {}
         )
-        return {**found, "layers": describe_stack(self.blocks, self.config.remat, self.config.scan)}
+        return {**found, **super().describe(seq_len)}
 
     @compiled()
     def _logits(self, images: Images, key: Key) -> jax.Array:

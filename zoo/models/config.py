@@ -31,13 +31,17 @@ class Config:
     dropout: float = 0.0
     remat: str = "none"
     scan: bool | None = None
+    matmul: str = "default"
 
-    # The fields that change speed and memory but no result; those that act only in training; and those that show in
+    # The fields that change speed and memory but no result; those that are choices of training; and those that show in
     # the shapes of the weights. Any other may change what the same weights compute.
     tuning: ClassVar[tuple[str, ...]] = ("remat", "scan", "attention", "loss_chunk")
-    training: ClassVar[tuple[str, ...]] = ("dropout",)
+    training: ClassVar[tuple[str, ...]] = ("dropout", "matmul")
     shaping: ClassVar[tuple[str, ...]] = ("layers", "width", "mlp_width")
-    choices: ClassVar[Mapping[str, tuple[str, ...]]] = {"remat": ("none", "matmuls", "full")}
+    choices: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "remat": ("none", "matmuls", "full"),
+        "matmul": ("default", "fp8", "int8"),
+    }
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -140,7 +144,7 @@ class DecoderConfig(Config):
     attention: str = "auto"
     loss_chunk: int | None = None
 
-    training: ClassVar[tuple[str, ...]] = ("dropout", "attention_dropout", "balance_coef", "z_coef")
+    training: ClassVar[tuple[str, ...]] = (*Config.training, "attention_dropout", "balance_coef", "z_coef")
     shaping: ClassVar[tuple[str, ...]] = (
         *Config.shaping,
         *("vocab_size", "seq_len", "kv_heads", "head_dim", "qk_norm", "norm", "bias", "tied", "positions", "experts"),
@@ -152,7 +156,7 @@ class DecoderConfig(Config):
         "activation": ("gelu_tanh", "gelu", "swiglu", "geglu"),
         "positions": ("learned", "rotary"),
         "rope_scaling": ("llama3", "linear", "yarn"),
-        "attention": ("auto", "plain", "tiled", "cudnn", "splash"),
+        "attention": ("auto", "plain", "tiled", "cudnn", "mosaic", "splash"),
     }
 
     def __post_init__(self) -> None:

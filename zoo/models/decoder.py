@@ -9,21 +9,19 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from zoo.data.batch import check_length, check_like, check_tokens
-from zoo.kernels import grouped
 from zoo.kernels.attention import Segments, positions
 from zoo.kernels.loss import nan_if_outside
 from zoo.layers.attention import Attention
 from zoo.layers.base import dropout, overrides, split_key
 from zoo.layers.cache import decoding_step
 from zoo.layers.embedding import Embedding, PositionEmbedding, Vocabulary, tiles_of
-from zoo.layers.loops import with_settings
+from zoo.layers.experts import Experts
 from zoo.layers.specs import ExpertsSpec
-from zoo.layers.stacks import compiled, depth_of, describe_stack, run_stack, stacking_of
+from zoo.layers.stacks import compiled, kinds_of, run_stack
 from zoo.models.base import Key, Model, call_on_rows
 from zoo.models.config import DecoderConfig
 from zoo.models.routing import REQUEST, USAGE, Request
 from zoo.models.specs import DecoderSpec
-from zoo.sharding.variables import layout_of
 
 Tokens = Int[Array, "batch seq"]
 Hidden = Float[Array, "batch seq embed"]
@@ -112,25 +110,25 @@ class Decoder(Model):
         metrics = {"expert_load": routing["expert_load"], "loss": total, **means}
         return total + self._router_loss(routing), weight, metrics
 
-    def describe(self, seq_len: int | None) -> dict[str, str]:
-        c = self.config
+    def describe(self, seq_len: int | None, packed: bool = False) -> dict[str, str]:
         blocks = getattr(self, self.stacks[-1])
         found = {"attention": "the model's own"}
         if isinstance(getattr(blocks, "attention", None), Attention):
-            kinds = dict.fromkeys(stacking_of(blocks).each(depth_of(blocks)))
-            each = (with_settings(nnx.clone(blocks), settings).attention for settings in kinds)
-            found["attention"] = "; ".join(dict.fromkeys(attention.choose_kernel(seq_len)[1] for attention in each))
+            kernels = (kind.attention.choose_kernel(seq_len, packed=packed)[1] for kind in kinds_of(blocks))
+            found["attention"] = "; ".join(dict.fromkeys(kernels))
         if windows := [block.attention.mask.window for block in self.spec.blocks if block.attention.mask.window]:
             found["window"] = f"{max(windows):,} tokens, in {len(windows)} of {len(self.spec.blocks)} layers"
         if routers := [block.mlp.router for block in self.spec.blocks if isinstance(block.mlp, ExpertsSpec)]:
-            product = grouped.choose(layout_of(self).platform).name
-            found["experts"] = f"top {routers[0].top_k} of {routers[0].experts}, {product} grouped product"
+            products = [
+                layer._choice().description for _, layer in nnx.iter_modules(self) if isinstance(layer, Experts)
+            ]
+            found["experts"] = ", ".join([f"top {routers[0].top_k} of {routers[0].experts}", *products[:1]])
             if routers[0].balance_rate is not None:
                 moves = routers[0].balance_rate and not self.lora
                 found["routers"] = f"their bias {'balances the load' if moves else 'is kept as it is'}"
         if overrides(self, Decoder):
             found["loss"] = f"through {type(self).__name__}.__call__, which forms all the logits"
-        return {**found, "layers": describe_stack(blocks, c.remat, c.scan)}
+        return {**found, **super().describe(seq_len)}
 
     def _score(self, rows: Scored, per_token: bool, by_row: bool) -> tuple[jax.Array, Sums]:
         """Each target's log-probability, or else the weighted cross-entropy; and the routers' sums."""
@@ -227,9 +225,8 @@ class Decoder(Model):
         return x if self.logit_scale == 1 else x * self.logit_scale
 
     def _router_loss(self, routing: Sums) -> jax.Array:
-        loss = self.config.balance_coef * routing["balance_loss"].mean(0) + self.config.z_coef * routing["z_loss"].mean(
-            0
-        )
+        c = self.config
+        loss = c.balance_coef * routing["balance_loss"].mean(0) + c.z_coef * routing["z_loss"].mean(0)
         return loss + routing["imbalance"].sum(0) if "imbalance" in routing else loss
 
     def _note_routing(self, routing: Sums) -> None:

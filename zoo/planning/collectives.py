@@ -13,7 +13,7 @@ from zoo.planning.hlo import Computation, Instruction, Module, numbers
 KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
 _BETWEEN_SLICES = {kind.upper().replace("-", "_"): kind for kind in KINDS}
 _CHAIN = r'chain_id="(\d+)"'
-_PRODUCTS = re.compile(r"tpu_custom_call|__cublas|__cudnn")
+_PRODUCTS = re.compile(r"tpu_custom_call|mosaic_gpu|__cublas|__cudnn")
 
 
 def by_link(whole: float, inside: int, across: int) -> dict[str, float]:

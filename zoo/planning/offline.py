@@ -7,7 +7,7 @@ import pickle
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import topologies
 
 from zoo.errors import ZooError
-from zoo.kernels import attention as kernels
+from zoo.kernels import cudnn
 from zoo.planning.collectives import traffic
 from zoo.planning.compiler import Job
 from zoo.planning.hardware import Hardware
@@ -24,15 +24,31 @@ from zoo.runtime.compilation import step_options
 from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.mesh import granule_grid
 from zoo.sharding.variables import layout_of, values
+from zoo.training.trainer import Trainer
 
-KERNELS = {"splash attention": "splash_mha", "megablox": r"\bt?gmm\b", "cuDNN attention": r"__cudnn\$fmha"}
+KERNELS = {
+    "splash attention": "splash_mha",
+    "megablox": r"\bt?gmm\b",
+    "cuDNN attention": r"__cudnn\$fmha",
+    "Mosaic attention": "mosaic_attention",
+    "Mosaic grouped product": "mosaic_grouped_product",
+    "FP8 products": r"__cublas\$lt\$matmul\$f8",
+}
 WITHOUT_A_GPU: dict[str, Any] = {
     "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,  # untuned, Triton would take every product from cuBLAS
     "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS",
 }
 
 
-def report(job: Job) -> dict[str, Any]:
+class Built(NamedTuple):
+    trainer: Trainer
+    lowered: str  # with cuDNN's attention, even if a stand-in was compiled
+    compiled: Any
+    notes: list[str]
+
+
+def build(job: Job) -> Built:
     hardware = job.hardware
     preset = job.preset
     notes = []
@@ -48,19 +64,26 @@ def report(job: Job) -> dict[str, Any]:
         return trainer, trainer.lower(job.batch)
 
     trainer, lowered = lower()
-    if options and "__cudnn$fmha" in lowered.as_text() and (refusal := _cudnn_refusal(devices[0])):
+    text = lowered.as_text()
+    if options and "__cudnn$fmha" in text and (refusal := _cudnn_refusal(devices[0])):
         notes.append(
             "The step calls cuDNN's fused attention, which was not built without a GPU, so a stand-in with the same "
             f"inputs and outputs took its place. XLA said: {refusal}"
         )
-        kernels.flash = _stand_in
+        cudnn.flash = _stand_in
+        cudnn.Call = _StandInCall  # type: ignore[misc]
         jax.clear_caches()
         trainer, lowered = lower()
-    compiled = lowered.compile(options)
+    return Built(trainer, text, lowered.compile(options), notes)
+
+
+def report(job: Job) -> dict[str, Any]:
+    hardware = job.hardware
+    trainer, _, compiled, notes = build(job)
     mesh = layout_of(trainer.model).mesh
     memory = compiled.memory_analysis()
     text = compiled.as_text()
-    granule = granule_grid(mesh) if preset is job.preset else np.arange(mesh.size) // hardware.per_granule
+    granule = granule_grid(mesh) if hardware.chip.platform == "tpu" else np.arange(mesh.size) // hardware.per_granule
     parts = {
         "argument_bytes": memory.argument_size_in_bytes,
         "scratch_bytes": memory.temp_size_in_bytes,
@@ -119,25 +142,39 @@ def _cudnn_refusal(device: Any) -> str | None:
     sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "one"), jax.P())
     x = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16, sharding=sharding)
     try:
-        jax.jit(kernels.cudnn).lower(x, x, x, None).compile(WITHOUT_A_GPU)
+        jax.jit(cudnn.cudnn).lower(x, x, x, None).compile(WITHOUT_A_GPU)
     except jax.errors.JaxRuntimeError as error:
         return str(error).splitlines()[0]
     return None
 
 
-def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any, **__: Any) -> jax.Array:
+def _stand_in(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, scale: float | None) -> jax.Array:
     """Like the fused kernel, it needs its inputs and its output in the backward pass, and little else."""
 
-    def mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier(q * jnp.repeat(k * v, q.shape[2] // k.shape[2], axis=2))
-
     def forward(*inputs: jax.Array) -> Any:
-        out = checkpoint_name(mix(*inputs), "attention")
+        out = checkpoint_name(_mix(*inputs), "attention")
         return out, (inputs, out)
 
-    attend = jax.custom_vjp(mix)
-    attend.defvjp(forward, lambda saved, dy: jax.lax.optimization_barrier(jax.vjp(mix, *saved[0])[1](dy * saved[1])))
+    attend = jax.custom_vjp(_mix)
+    attend.defvjp(forward, lambda saved, d_out: _unmix(saved[0], d_out * saved[1]))
     return attend(q, k, v)
+
+
+class _StandInCall(cudnn.Call):
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, bias: Any) -> tuple[jax.Array, jax.Array]:
+        out = _mix(q, k, v)
+        return out, out[..., 0].mT.astype(jnp.float32)
+
+    def backward(self, q: Any, k: Any, v: Any, bias: Any, lse: jax.Array, out: jax.Array, d_out: jax.Array) -> Any:
+        return _unmix((q, k, v), d_out * out * lse.mT[..., None].astype(out.dtype))
+
+
+def _mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return jax.lax.optimization_barrier(q * jnp.repeat(k * v, q.shape[2] // k.shape[2], axis=2))
+
+
+def _unmix(inputs: tuple[jax.Array, ...], d_out: jax.Array) -> Any:
+    return jax.lax.optimization_barrier(jax.vjp(_mix, *inputs)[1](d_out))
 
 
 if __name__ == "__main__":

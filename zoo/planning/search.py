@@ -18,9 +18,10 @@ from zoo.planning.costs import Costs
 from zoo.planning.hardware import Hardware
 from zoo.planning.sketch import Inventory, Sketch
 from zoo.planning.step import Step
-from zoo.sharding.layout import divisors
+from zoo.sharding.layout import Layout, divisors
 from zoo.sharding.presets import PRESETS, spell
-from zoo.sharding.resolve import split_sizes, stage_counts
+from zoo.sharding.resolve import preset_of, split_sizes, stage_counts
+from zoo.sources.source import Source
 from zoo.training.trainer import Trainer
 
 Row = dict[str, Any]
@@ -56,10 +57,22 @@ class Planner:
         layout = self.layout(preset, self.hardware)
         microbatches = self._microbatches or 1
         layout.check_batch(self.batch_size, microbatches)
+        if takes_least_remat(self.inventory.step.source, self.hardware):
+            return self.with_least_remat(layout, microbatches)
         return self.row(layout, microbatches)
 
     def row(self, layout: Sketch, microbatches: int) -> Row:
         return self._row(Costs(self.inventory, layout), self._own_remat, microbatches)
+
+    def with_least_remat(self, layout: Sketch, microbatches: int) -> Row:
+        costs = Costs(self.inventory, layout)
+        rows = [self._row(costs, remat, microbatches) for remat in self._remats]
+        return next(filter(_roomy, rows), rows[-1])
+
+    def like(self, layout: Layout) -> Sketch:
+        """For its memory, which does not depend on the granules. A mesh of the user's may cross them in any way."""
+        flat = dataclasses.replace(self.hardware, granules=1, per_granule=layout.mesh.size)
+        return self.inventory.sketch(preset_of(layout), flat)
 
     def layout(self, preset: Any, hardware: Hardware) -> Sketch:
         layout = self.inventory.sketch(preset, hardware)
@@ -161,6 +174,11 @@ class Planner:
             "mesh": layout.sizes,
             **costs.of(needs, microbatches),
         }
+
+
+def takes_least_remat(source: Source, hardware: Hardware) -> bool:
+    """Not where a wrong estimate is likely, as for a model that the user builds, or fatal, as it is on CPU."""
+    return source.remat_is_open and source.build is None and hardware.chip.platform != "cpu"
 
 
 def choice_flags(row: Row, fields: Mapping[str, Any] | None = None) -> list[str]:

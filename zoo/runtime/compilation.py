@@ -30,6 +30,13 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_enable_pipelined_all_gather": True,  # its name in earlier releases
     },
 }
+# On GPUs under fsdp, a layer's weights then travel in one collective. Unrolled layers would wait for each other.
+COMBINED: dict[str, Any] = {
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**30,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**30,
+    "xla_gpu_enable_all_gather_combine_by_dim": False,
+    "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+}
 
 
 @functools.lru_cache(maxsize=16)
@@ -38,6 +45,8 @@ def step_options(mesh: Mesh) -> dict[str, Any]:
     own = os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
     kind = mesh.devices.flat[0].device_kind
     wanted = next((options for pattern, options in OPTIONS.items() if re.search(pattern, kind) and mesh.size > 1), {})
+    if "NVIDIA" in kind and mesh.shape.get("fsdp", 1) > 1:
+        wanted = wanted | COMBINED
 
     def accepted(options: dict[str, Any]) -> bool:
         scalar = jax.ShapeDtypeStruct((), "float32", sharding=NamedSharding(mesh, PartitionSpec()))

@@ -207,5 +207,6 @@ class Source:
         return None
 
     def inputs(self, seq_len: int | None = None) -> Inputs:
-        model = self.abstract("ddp") if isinstance(self.config, CustomConfig) else None
+        is_custom = isinstance(self.config, CustomConfig)
+        model = self.abstract("ddp", devices=jax.local_devices()[:1]) if is_custom else None  # waits for no other host
         return Inputs.of(self.name, model, self.config, seq_len)

@@ -67,11 +67,11 @@ class Trainer:
         self._program = program = Program(model, tx, loss or default_loss, microbatches, self._trains, frozen)
         _, params, _ = self._arrays()
         abstract = jax.eval_shape(program.updater.init, params)
-        opt_shardings = state_shardings(layout, abstract)
+        self._opt_shardings = opt_shardings = state_shardings(layout, abstract)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in params.values()):  # a model to compile for, not to run
             self.opt_state = jax.tree.map(lambda x, s: x.update(sharding=s), abstract, opt_shardings)
         else:
-            self.opt_state = jax.jit(program.updater.init, out_shardings=opt_shardings)(params)
+            self._start_optimizer()
         storage = {path: layout.sharding(layout.params[path].storage) for path in params}
         self._step = jax.jit(
             program.step,
@@ -153,6 +153,9 @@ class Trainer:
         """
         self.steps, self.opt_state = self._saves.restore(path, self.opt_state, batches)
         return self.steps
+
+    def _start_optimizer(self) -> None:
+        self.opt_state = jax.jit(self._program.updater.init, out_shardings=self._opt_shardings)(self._arrays()[1])
 
     def _trained_count(self) -> int:
         count = 0

@@ -24,7 +24,7 @@ from zoo.training.trainer import Trainer
 LINE_EVERY_S = 10  # where the output is a file or a pipe, which cannot show a bar
 
 
-def summary(setup: Setup, trainer: Trainer) -> list[tuple[str, str]]:
+def summary(setup: Setup, trainer: Trainer, packed: bool) -> list[tuple[str, str]]:
     model = trainer.model
     opt_state = trainer.opt_state
     options = setup.options
@@ -53,7 +53,8 @@ def summary(setup: Setup, trainer: Trainer) -> list[tuple[str, str]]:
             f"{options.microbatches} microbatches" + (f", of {options.seq_len} tokens" if options.seq_len else ""),
         ),
         *([("pipeline", _pipeline(layout, options.microbatches))] if layout.size("pp") > 1 else []),
-        *(model.describe(options.seq_len) if isinstance(model, Model) else {}).items(),
+        *(model.describe(options.seq_len, packed) if isinstance(model, Model) else {}).items(),
+        *([("remat", "the least that is expected to fit")] if setup.record.get("fitted_remat") else []),
         *(("data", note) for note in setup.notes),
         ("optimizer", f"{OPTIMIZERS[options.optimizer]}, {rate}, on a {options.schedule} schedule"),
         ("out", setup.folder.name),

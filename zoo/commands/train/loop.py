@@ -48,7 +48,7 @@ def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
         stack.callback(setup.batches.close)
         stack.callback(setup.validation.close)
         with together():
-            setup.batches.peek()  # ids that the model lacks most likely show here, before anything is written
+            first = setup.batches.peek()  # ids that the model lacks most likely show here, before anything is written
 
         def claim() -> None:
             stack.enter_context(folder.claimed())
@@ -56,7 +56,8 @@ def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
 
         on_first(claim)
         check_writable(folder.path)
-        trainer = _trainer(setup, display, resume=bool(on_first(lambda: saved_steps(folder.path))))
+        resume = bool(on_first(lambda: saved_steps(folder.path)))
+        trainer = _trainer(setup, display, resume, packed="segments" in first)
         if trainer.steps < setup.options.steps:
             _Run(setup, trainer, display).to_the_end()
         else:
@@ -64,7 +65,7 @@ def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
         return {**on_first(lambda: folder.last_row() or {"step": trainer.steps}), "out": folder.name}
 
 
-def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
+def _trainer(setup: Setup, display: Display, resume: bool, packed: bool) -> Trainer:
     model = setup.model
     options = setup.options
     folder = setup.folder
@@ -73,7 +74,7 @@ def _trainer(setup: Setup, display: Display, resume: bool) -> Trainer:
         Trainer, model, tx, microbatches=options.microbatches, loss=setup.source.loss, freeze=options.freeze
     )
     trainer = make()
-    for label, text in summary(setup, trainer):
+    for label, text in summary(setup, trainer, packed):
         display.say(label, text)
     if warning := memory.warning(setup, trainer):
         display.warn(warning)

@@ -12,7 +12,6 @@ from zoo.commands.train.setup import Setup
 from zoo.errors import ZooError
 from zoo.models.base import Model
 from zoo.planning.search import Planner, Row
-from zoo.sharding.resolve import preset_of
 from zoo.sharding.variables import layout_of
 from zoo.training.trainer import Trainer
 
@@ -51,7 +50,4 @@ def _plan(setup: Setup, trainer: Trainer | None = None) -> tuple[Planner, Row]:
     planner = Planner(
         step, setup.hardware, setup.options.batch_size, like=trainer if isinstance(setup.model, Model) else None
     )
-    layout = layout_of(setup.model)
-    # Memory does not depend on the granules, and a mesh of the user's may cross them in any way.
-    flat = dataclasses.replace(setup.hardware, granules=1, per_granule=layout.mesh.size)
-    return planner, planner.row(planner.inventory.sketch(preset_of(layout), flat), setup.options.microbatches)
+    return planner, planner.row(planner.like(layout_of(setup.model)), setup.options.microbatches)

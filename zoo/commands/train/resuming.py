@@ -39,6 +39,8 @@ class Kept:
         if preset == AUTO or isinstance(preset, Mapping):
             dropped |= {"microbatches", *(preset.get("options", ()) if isinstance(preset, Mapping) else ())}
             fields.pop("remat", None)
+        if stored.get("fitted_remat"):  # to the devices of that day
+            fields.pop("remat", None)
         if "tokenizer" not in stated and (tokenizer := _saved_tokenizer(folder)):
             options["tokenizer"] = tokenizer
             dropped.add("chat_template")  # the tokenizer has it

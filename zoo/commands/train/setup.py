@@ -12,7 +12,7 @@ import jax
 import optax
 
 from zoo.checkpoints.folders import absolute
-from zoo.commands.auto import choose, follow, step_for
+from zoo.commands.auto import choose, follow, least_remat, step_for
 from zoo.commands.options import TrainOptions
 from zoo.commands.train.feeds import open_feed
 from zoo.commands.train.folder import RunFolder, differences
@@ -23,7 +23,7 @@ from zoo.data.batches import Batches
 from zoo.errors import ZooError
 from zoo.models.provenance import provenance_of
 from zoo.planning.hardware import Hardware
-from zoo.planning.search import Planner
+from zoo.planning.search import Planner, takes_least_remat
 from zoo.planning.step import Step
 from zoo.runtime.lockstep import exchange, together
 from zoo.sharding.mesh import hardware_name
@@ -109,6 +109,7 @@ class Placed(NamedTuple):
     batch_size: int
     microbatches: int
     reason: str | None
+    fitted_remat: bool
 
 
 def _place(source: Source, options: TrainOptions) -> Placed:
@@ -127,7 +128,13 @@ def _place(source: Source, options: TrainOptions) -> Placed:
     batch_size = batch_size or source.recipe.batch_for(layout.replicas * microbatches)
     layout.check_batch(batch_size, microbatches)
     frozen_by(options.freeze, model)  # a pattern that matches nothing is refused here
-    return Placed(source, model, batch_size, microbatches, reason)
+    hardware = Hardware.here(list(layout.mesh.devices.flat), options.chips)
+    fits_remat = takes_least_remat(source, hardware)
+    if fits_remat:
+        remat = least_remat(step_for(source, options), layout, hardware, batch_size, microbatches)
+        source = source.override({"remat": remat})
+        model = source.abstract(preset, dtype=options.dtype, param_dtype=options.param_dtype)
+    return Placed(source, model, batch_size, microbatches, reason, fits_remat)
 
 
 def prepare(name: SourceLike, stated: Mapping[str, Any], overrides: Mapping[str, Any]) -> Setup:
@@ -155,7 +162,8 @@ def prepare(name: SourceLike, stated: Mapping[str, Any], overrides: Mapping[str,
         unfit = f"; not its {' or '.join(sorted(own))}: {error}"
         kept = kept.without_placement()
     feed = open_feed(source, options, overrides)
-    source, model, batch_size, microbatches, reason = placed if feed.source is source else _place(feed.source, options)
+    placed = placed if feed.source is source else _place(feed.source, options)
+    source, model, batch_size, microbatches, reason, fitted_remat = placed
     layout = layout_of(model)
     recipe = source.recipe
     batches, validation = feed.batches(layout, batch_size, options.seed)
@@ -196,7 +204,8 @@ def prepare(name: SourceLike, stated: Mapping[str, Any], overrides: Mapping[str,
         "lora": source.lora and dataclasses.asdict(source.lora),
     }
     check_same_run(folder, identity, source.config)
-    record = {"source": source.name, "model": config, "options": dataclasses.asdict(options), "identity": identity}
+    record: dict[str, Any] = {"source": source.name, "model": config, "options": dataclasses.asdict(options)}
+    record |= {"identity": identity, **({"fitted_remat": True} if fitted_remat else {})}
     step = Step(
         source,
         feed.inputs,

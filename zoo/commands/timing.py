@@ -1,0 +1,153 @@
+"""Timing several training steps in turn, so that a machine's drift falls on all alike."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+
+from zoo.commands.auto import abstract, choose, least_remat
+from zoo.commands.options import BenchOptions
+from zoo.data.batch import Batch, count_rows
+from zoo.data.placement import from_whole
+from zoo.errors import ZooError
+from zoo.models.base import Model
+from zoo.planning.collectives import traffic
+from zoo.planning.hardware import Hardware
+from zoo.planning.search import Planner, takes_least_remat
+from zoo.planning.step import Step
+from zoo.sharding.layout import bytes_per_device
+from zoo.sharding.mesh import granule_grid
+from zoo.sharding.presets import AUTO
+from zoo.sharding.stages import idle_fraction
+from zoo.sharding.variables import layout_of, values
+from zoo.sources.source import Source
+from zoo.training.optimizers import optimizer
+from zoo.training.trainer import Trainer
+
+FAILURES = (ZooError, jax.errors.JaxRuntimeError)
+ROUND_S = 0.5
+SHARED_MEMORY = 0.7  # of a device's, for the steps that take turns; the rest is for the gaps between their buffers
+
+
+class Contender:
+    """The step under one preset. It holds no weights until it is started. Equal steps have an equal `program`."""
+
+    def __init__(self, source: Source, preset: Any, options: BenchOptions, whole: Batch, tokens: int) -> None:
+        self.preset = preset
+        self.rates: list[float] = []
+        self.reason: str | None = None
+        self._source = source
+        self._options = options
+        self._tokens = count_rows(whole) * tokens
+        self._steps = 0
+        model = _placed(source, preset, options, count_rows(whole))
+        layout = layout_of(model)
+        described = model.describe(tokens) if isinstance(model, Model) else {}
+        self.details = {"mesh": layout.sizes, "idle": idle_fraction(layout, options.microbatches), **described}
+        self._trainer = Trainer(model, optimizer(model), microbatches=options.microbatches, loss=source.loss)
+        self._batch = from_whole(whole, layout)
+        self._mesh = layout.mesh
+        start = time.perf_counter()
+        self._lowered = self._trainer.lower(self._batch)
+        self.costs: dict[str, Any] = {"compile_s": time.perf_counter() - start}
+        self.program = self._lowered.as_text(), tuple(layout.mesh.devices.flat)
+
+    def compile(self) -> Self:
+        start = time.perf_counter()
+        compiled = self._lowered.compile()
+        self.costs["compile_s"] += time.perf_counter() - start
+        memory = compiled.memory_analysis()
+        self.costs["state_bytes"] = bytes_per_device(self._state())
+        self.costs["temp_bytes"] = memory and memory.temp_size_in_bytes
+        self.costs |= traffic(compiled.as_text() or "", self._mesh.axis_names, granule_grid(self._mesh))
+        return self
+
+    def start(self) -> None:
+        with self._noting_failure():
+            self._source.fill(self._trainer.model)
+            self._trainer._start_optimizer()
+            self._seconds(1)
+            warm = self._seconds(2)
+            # Every process must take the same number of steps, so several cannot go by their clocks.
+            self._steps = self._options.steps or (math.ceil(ROUND_S / warm) if jax.process_count() == 1 else 5)
+
+    def take_round(self) -> None:
+        with self._noting_failure():
+            self.rates.append(self._tokens / self._seconds(self._steps))
+
+    def release(self) -> None:
+        for array in jax.tree.leaves(self._state()):
+            if isinstance(array, jax.Array) and not array.is_deleted():
+                array.delete()
+
+    def figures(self) -> dict[str, Any]:
+        if self.reason:
+            return {"reason": self.reason}
+        median = statistics.median(self.rates)
+        return {"tokens_per_s": median, "spread": (max(self.rates) - min(self.rates)) / median, **self.costs}
+
+    def _state(self) -> Any:
+        return values(self._trainer.model), self._trainer.opt_state
+
+    def _seconds(self, steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            metrics = self._trainer.step(self._batch)
+        jax.block_until_ready((metrics, self._trainer.opt_state))
+        return (time.perf_counter() - start) / steps
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            self.reason = str(error).splitlines()[0]
+            self.rates = []
+            self.release()
+
+
+def _placed(source: Source, preset: Any, options: BenchOptions, batch_size: int) -> Any:
+    """The abstract model, with the choices that `zoo train` would make."""
+    types: dict[str, Any] = {"dtype": options.dtype, "param_dtype": options.param_dtype}
+    hardware = Hardware.here(jax.devices())
+    if preset == AUTO:
+        preset, _ = choose(
+            Planner(Step.of(source, options.seq_len, **types), hardware, batch_size, options.microbatches)
+        )
+    model = abstract(source, preset, **types)
+    layout = layout_of(model)
+    layout.check_batch(batch_size, options.microbatches)
+    if isinstance(preset, dict) or not takes_least_remat(source, hardware):
+        return model
+    remat = least_remat(Step.of(source, options.seq_len, **types), layout, hardware, batch_size, options.microbatches)
+    return abstract(source.override({"remat": remat}), preset, **types)
+
+
+def fitting_together(contenders: list[Contender], limit: float) -> list[list[Contender]]:
+    """In groups whose weights and optimizer states fit a device at once, beside the largest one's scratch."""
+
+    def need(group: list[Contender]) -> int:
+        costs = [each.costs for each in group]
+        return sum(own["state_bytes"] for own in costs) + max(own["temp_bytes"] or 0 for own in costs)
+
+    groups: list[list[Contender]] = []
+    for contender in contenders:
+        if groups and need([*groups[-1], contender]) <= SHARED_MEMORY * limit:
+            groups[-1].append(contender)
+        else:
+            groups.append([contender])
+    return groups
+
+
+def time_in_turn(group: list[Contender], rounds: int) -> None:
+    for contender in group:
+        contender.start()
+    for contender in group * rounds:
+        if not contender.reason:
+            contender.take_round()
+    for contender in group:
+        contender.release()

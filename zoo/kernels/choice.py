@@ -1,0 +1,197 @@
+"""Which attention kernel a layer gets: the first that takes its inputs on this device, and passes its trial there."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from zoo.errors import ZooError
+from zoo.kernels import mosaic, trials
+from zoo.kernels.attention import plain
+from zoo.kernels.blocks import BlockKernel, Heads
+from zoo.kernels.cudnn import Cudnn, cudnn
+from zoo.kernels.masks import CAUSAL, FUSED_TILE, Mask, neighbours_suffice
+from zoo.kernels.ring import AXIS, ring
+from zoo.kernels.splash import InterpretedSplash, Splash, splash
+from zoo.kernels.tiled import Tiled
+
+PORTABLE = ("plain", "tiled")
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """What a layer asks of its kernel. With `cp` above 1, the sequence is split over that many devices."""
+
+    dtype: Any
+    seq: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    mask: Mask = CAUSAL
+    packed: bool = False
+    softcap: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    cp: int = 1
+
+    @property
+    def goes_round(self) -> bool:
+        """Whether all the keys go round a ring."""
+        return self.cp > 1 and not neighbours_suffice(self.mask, self.seq)
+
+    @property
+    def block(self) -> int:
+        """How many queries the kernel gets at once."""
+        return self.seq // self.cp // (2 if self.goes_round else 1)
+
+
+class Choice(NamedTuple):
+    attend: Callable[..., Heads]
+    description: str  # its name, and why a better one was passed over
+    tried: tuple[str, ...]  # the fused kernels that take these inputs, down to the one that was chosen
+
+
+def choose(wanted: str, mesh: Mesh, need: Need) -> Choice:
+    device = mesh.devices.flat[0]
+    beyond_plain = (need.softcap or need.sinks) and need.mask.is_standard and not need.dropout
+    fallback = "tiled" if need.cp > 1 or beyond_plain else "plain"
+    names = (*_fused(device, need), fallback) if wanted == "auto" else (wanted,)
+    if need.cp > 1 and wanted != "auto":  # `wanted` is for whole sequences, and the ring takes it if it can
+        names = (fallback,) if wanted in PORTABLE else (wanted, fallback)
+    reasons: list[str] = []
+    tried = []
+    for name in names:
+        reason = _obstacle(name, device, need)
+        if not reason and name not in PORTABLE:
+            tried.append(name)
+            fault = trials.fault(Trial(name, need).small(), mesh)
+            reason = fault and f"it failed its check ({fault})"
+        if not reason:
+            description = f"{name} ({'; '.join(reasons)})" if reasons else name
+            return Choice(_function(name, device, need), description, tuple(tried))
+        reasons.append(f"not {name}: {reason}")
+    raise ZooError(f"The {wanted} attention kernel cannot run: {reason}. Use attention='auto'.")
+
+
+def _fused(device: Any, need: Need) -> tuple[str, ...]:
+    """cuDNN goes first unless it would need a mask as an array."""
+    if device.platform != "gpu":
+        return ("splash",) if device.platform == "tpu" else ()
+    if not mosaic.is_hopper(device):
+        return ("cudnn",)
+    masked = need.packed or (need.cp > 1 and need.mask.window is not None)
+    return ("mosaic", "cudnn") if masked or need.softcap else ("cudnn", "mosaic")
+
+
+def _function(name: str, device: Any, need: Need) -> Callable[..., Heads]:
+    on_tpu = device.platform == "tpu"
+    if need.cp > 1:
+        blocks: dict[str, type[BlockKernel]] = {"tiled": Tiled, "cudnn": Cudnn, "mosaic": mosaic.Mosaic}
+        blocks["splash"] = Splash if on_tpu else InterpretedSplash
+        return functools.partial(ring, kernel=blocks[name])
+    whole: dict[str, Callable[..., Heads]] = {"plain": plain, "tiled": Tiled.attend, "cudnn": cudnn}
+    whole |= {"mosaic": mosaic.Mosaic.attend, "splash": functools.partial(splash, interpret=not on_tpu)}
+    return whole[name]
+
+
+def _obstacle(name: str, device: Any, need: Need) -> str | None:
+    if name == "plain":
+        return None
+    if need.dropout:
+        return "attention dropout is on"
+    if not need.mask.is_standard:
+        return f"{type(need.mask).__name__} has a pattern of its own"
+    if name == "tiled":
+        return None
+    length = f"the ring's block of {need.block}" if need.cp > 1 else "the sequence length"
+    if name == "cudnn":
+        too_short = f"{length} is odd or below 64" if need.block % 2 or need.block < 64 else None  # stricter than cuDNN
+        return _cudnn_obstacle(device, need) or too_short
+    own = _mosaic_obstacle(device, need) if name == "mosaic" else _splash_obstacle(need)
+    return own or (f"{length} is no multiple of 128" if need.block % 128 else None)
+
+
+def _cudnn_obstacle(device: Any, need: Need) -> str | None:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    if device.platform != "gpu" or not major.isdigit() or int(major) < 8:
+        return "it needs an NVIDIA GPU of the Ampere generation or later"
+    if need.softcap:
+        return "it takes no soft cap"
+    if need.mask.window and not need.mask.causal:
+        return "it takes no window that looks ahead"
+    if need.dtype != jnp.bfloat16:
+        return "the compute type is not bfloat16"
+    if need.head_dim % 8 or need.head_dim > (256 if int(major) >= 9 else 128):
+        return f"it does not take heads of {need.head_dim} dimensions"
+    return None
+
+
+def _mosaic_obstacle(device: Any, need: Need) -> str | None:
+    if reason := mosaic.obstacle(device, need.dtype):
+        return reason
+    if not need.mask.causal:
+        return "it takes only causal masks"
+    return f"it does not take heads of {need.head_dim} dimensions" if need.head_dim > 256 else None
+
+
+def _splash_obstacle(need: Need) -> str | None:
+    return "in the ring it takes no window above half the length" if need.goes_round and need.mask.window else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """An attention kernel on one row. The ring's is a ring of one device, which has every kind of block."""
+
+    kernel: str
+    need: Need
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} attention"
+
+    def __str__(self) -> str:
+        need = self.need
+        shape = f"{need.seq // need.cp:,} tokens, {need.heads} heads of {need.head_dim}"
+        kinds = {"packed": need.packed, "windowed": need.mask.window is not None, "in the ring": need.cp > 1}
+        return ", ".join([f"{self.name} on {shape}", *(kind for kind, applies in kinds.items() if applies)])
+
+    def small(self) -> "Trial":
+        """With few heads, and two tiles at most."""
+        need = self.need
+        block = min(need.block, FUSED_TILE if need.goes_round else 2 * FUSED_TILE)
+        seq = block * need.seq // need.block
+        mask = dataclasses.replace(need.mask, window=_like(need, seq))
+        kv_heads = 2 if need.kv_heads < need.heads else 4
+        return Trial(self.kernel, dataclasses.replace(need, seq=seq, heads=4, kv_heads=kv_heads, mask=mask))
+
+    def case(self, device: Any) -> trials.Case:
+        need = self.need
+        seq = need.seq // need.cp
+        rng = np.random.default_rng(0)
+        shapes = (need.heads, need.head_dim), (need.kv_heads, need.head_dim), (need.kv_heads, need.value_dim)
+        inputs = [rng.standard_normal((1, seq, *shape), np.float32) for shape in shapes]
+        inputs += [rng.uniform(2, 6, need.heads).astype(np.float32)] if need.sinks else []
+        segments = np.digitize(np.arange(seq), [1, 0.2 * seq, 0.7 * seq])[None] if need.packed else None
+        scoring: dict[str, Any] = {"mask": dataclasses.replace(need.mask, window=_like(need, seq))}
+        scoring |= {"softcap": 2.0} if need.softcap else {}  # low enough to show
+
+        def call(kernel: Callable[..., Heads], q: Heads, k: Heads, v: Heads, *sinks: jax.Array) -> Heads:
+            ids = None if segments is None else jnp.asarray(segments)
+            return kernel(q, k, v, ids, **scoring, **({"sinks": sinks[0]} if sinks else {}))
+
+        fused: Any = functools.partial(call, _function(self.kernel, device, need))
+        if need.cp > 1:
+            fused = jax.shard_map(fused, mesh=Mesh([device], AXIS), in_specs=P(), out_specs=P(), check_vma=False)
+        return trials.Case(fused, functools.partial(call, plain), inputs, narrow=3, dtype=need.dtype)
+
+
+def _like(need: Need, seq: int) -> int | None:
+    """The window that is the same share of `seq`."""
+    return need.mask.window and max(2, -(-need.mask.window * seq // need.seq))

@@ -1,0 +1,113 @@
+"""cuDNN's flash attention, on NVIDIA GPUs from Ampere on."""
+
+import dataclasses
+import inspect
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from zoo.kernels.blocks import HIDDEN, BlockKernel, Gradients, Heads, Keys, Mix, Queries, Segments, Sinks
+from zoo.kernels.masks import CAUSAL, FUSED_TILE, Mask
+from zoo.kernels.tiled import Tiles
+
+
+def cudnn(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    segments: Segments,
+    *,
+    mask: Mask = CAUSAL,
+    scale: float | None = None,
+    sinks: Sinks = None,
+) -> Heads:
+    if segments is not None or sinks is not None:
+        return Cudnn.attend(q, k, v, segments, mask=mask, scale=scale, sinks=sinks)
+    return flash(q, k, _as_wide_as(k, v), mask, scale)[..., : v.shape[-1]]
+
+
+def flash(q: Heads, k: Heads, v: Heads, mask: Mask, scale: float | None) -> Heads:
+    window = (mask.window - 1, 0) if mask.window and mask.window < q.shape[1] else None
+    return jax.nn.dot_product_attention(
+        q, k, v, scale=scale, is_causal=mask.causal, local_window_size=window, implementation="cudnn"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call of the kernel. JAX's public function rounds `lse` to bfloat16, and takes none in its backward pass."""
+
+    scale: float
+    causal: bool
+    window: int | None
+
+    def forward(self, q: Heads, k: Heads, v: Heads, bias: Any) -> tuple[Heads, jax.Array]:
+        """The output, and `lse` as `[batch, heads, seq]`."""
+        from jax._src.cudnn import fused_attention_stablehlo as fused
+
+        return fused.dot_product_attention(q, k, v, bias, **self._settings(), return_residual=True)
+
+    def backward(self, q: Heads, k: Heads, v: Heads, bias: Any, lse: jax.Array, out: Heads, d_out: Heads) -> Any:
+        from jax._src.cudnn import fused_attention_stablehlo as fused
+
+        nothing = jnp.zeros(0, q.dtype)
+        tables = [nothing] * 6  # of lengths, offsets and pages, for the queries and the keys
+        settings = self._settings() | {"seed": 0, "dropout_rate": 0.0, "layout": fused.AttentionLayout.BTNH.value}
+        settings["variadic_args"] = (bias is not None, False)  # whether there is a bias, and a gradient for it
+        if "score_mod" in inspect.signature(fused.dot_product_attention).parameters:  # not in jax 0.10
+            settings["score_mod"] = None
+        inputs = q, k, v, nothing if bias is None else bias, *tables, lse, out, d_out
+        return fused._dot_product_attention_bwd_p_wrapper.bind(*inputs, **settings)
+
+    def _settings(self) -> dict[str, Any]:
+        from jax._src.cudnn.fused_attention_stablehlo import MaskType
+
+        mask_type = MaskType.CAUSAL if self.causal else MaskType.NO_MASK
+        return {"scale": self.scale, "mask_type": mask_type, "sliding_window_length": self.window}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cudnn(BlockKernel):
+    """The kernel knows a causal mask and a window from the diagonal. Any other goes in as a bias, a tile at a time."""
+
+    multiple: ClassVar[int] = 2
+
+    def forward(self, queries: Queries, keys: Keys, diagonal: bool) -> Mix:
+        if self._needs_bias(queries, keys, diagonal):
+            return Tiles(self.mask, FUSED_TILE, queries, keys, diagonal, by_kind=True).forward(self._forward)
+        return self._forward(queries, keys, diagonal)
+
+    def backward(self, queries: Queries, keys: Keys, diagonal: bool) -> Gradients:
+        if self._needs_bias(queries, keys, diagonal):
+            return Tiles(self.mask, FUSED_TILE, queries, keys, diagonal, by_kind=True).backward(self._backward)
+        return self._backward(queries, keys, diagonal)
+
+    def _forward(self, queries: Queries, keys: Keys, diagonal: bool) -> Mix:
+        call, bias = self._call(queries, keys, diagonal)
+        out, lse = call.forward(queries.q, keys.k, _as_wide_as(keys.k, keys.v), bias)
+        return Mix(out[..., : keys.v.shape[-1]], lse.mT[..., None])
+
+    def _backward(self, queries: Queries, keys: Keys, diagonal: bool) -> Gradients:
+        call, bias = self._call(queries, keys, diagonal)
+        v, out, d_out = (_as_wide_as(keys.k, x) for x in (keys.v, queries.out, queries.d_out))
+        d_q, d_k, d_v = call.backward(queries.q, keys.k, v, bias, queries.lse[..., 0].mT, out, d_out)
+        return Gradients(d_q, d_k, d_v[..., : keys.v.shape[-1]])
+
+    def _needs_bias(self, queries: Queries, keys: Keys, diagonal: bool) -> bool:
+        if keys.segments is not None:
+            return True
+        return queries.q.shape[1] != keys.k.shape[1] if diagonal else self.mask.window is not None
+
+    def _call(self, queries: Queries, keys: Keys, diagonal: bool) -> tuple[Call, jax.Array | None]:
+        causal = diagonal and self.mask.causal
+        if self._needs_bias(queries, keys, diagonal):
+            bias = jnp.where(self.visible(queries, keys), 0, HIDDEN).astype(queries.q.dtype)
+            return Call(self.scale, causal, None), bias[:, None]
+        window = self.mask.window
+        return Call(self.scale, causal, window if window and window < keys.k.shape[1] else None), None
+
+
+def _as_wide_as(k: Heads, x: Heads) -> Heads:
+    """Only some releases of cuDNN, on some cards, take values that are narrower than the keys."""
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, k.shape[-1] - x.shape[-1])])

@@ -1,0 +1,95 @@
+"""Trying a fused kernel against its plain form, on the device that is about to use it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from zoo.runtime.lockstep import exchange
+
+TOLERANCE = 2e-2  # of a result's norm. Rounding to bfloat16 gives a quarter of that.
+
+
+class Case(NamedTuple):
+    """Two functions of the same float `inputs`. The kernel gets those that are `narrow` in the compute type."""
+
+    kernel: Callable[..., jax.Array]
+    plain: Callable[..., jax.Array]
+    inputs: list[np.ndarray]
+    narrow: int  # how many, from the first
+    dtype: Any
+
+
+class Trial(Protocol):
+    """A kernel at certain shapes."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def case(self, device: Any) -> Case: ...
+
+
+class Verdict(NamedTuple):
+    error: float | None  # the largest, among the output and the gradients
+    fault: str | None
+
+
+def fault(trial: Trial, mesh: Mesh) -> str | None:
+    """What is wrong with the kernel on any of the mesh's hosts. Nothing is known of devices that are only described."""
+    is_here = any(device in jax.local_devices() for device in mesh.local_devices)
+    return _shared_fault(trial, mesh) if is_here else None
+
+
+@functools.cache
+def _shared_fault(trial: Trial, mesh: Mesh) -> str | None:
+    with ThreadPoolExecutor(1) as outside_any_trace:
+        found = outside_any_trace.submit(shared_verdict, trial, mesh).result().fault
+    if found:
+        warnings.warn(f"The {trial.name} kernel failed its check and is not used: {found}.", stacklevel=2)
+    return found
+
+
+def shared_verdict(trial: Trial, mesh: Mesh) -> Verdict:
+    """The worst host's. All the mesh's processes must call this together."""
+    verdicts = [Verdict(*own) for own in exchange(verdict(trial, mesh.local_devices[0]), mesh.is_multi_process)]
+    for index, own in enumerate(verdicts):
+        if own.fault:
+            return (
+                own if verdicts.count(own) == len(verdicts) else Verdict(own.error, f"on process {index}, {own.fault}")
+            )
+    return max(verdicts)
+
+
+@functools.cache
+def verdict(trial: Trial, device: Any) -> Verdict:
+    case = trial.case(device)
+    narrow = [x.astype(case.dtype) if index < case.narrow else x for index, x in enumerate(case.inputs)]
+    with jax.default_matmul_precision("highest"):
+        expected = _both_ways(case.plain, [x.astype(np.float32) for x in narrow], device)
+    try:
+        got = _both_ways(case.kernel, narrow, device)
+    except Exception as error:  # a kernel can be refused by its library, by the compiler or by the device
+        return Verdict(None, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}")
+    errors = [
+        np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in zip(got, expected, strict=True)
+    ]
+    if not np.isfinite(errors).all():
+        return Verdict(None, "its results are not finite")
+    worst = float(max(errors))
+    return Verdict(worst, None if worst <= TOLERANCE else f"it is off its plain form by {worst:.0%}")
+
+
+def _both_ways(function: Callable[..., jax.Array], inputs: list[np.ndarray], device: Any) -> list[np.ndarray]:
+    @jax.jit
+    def run(*inputs: jax.Array) -> list[jax.Array]:
+        out, back = jax.vjp(function, *inputs)
+        return [out, *back(jax.random.rademacher(jax.random.key(0), out.shape).astype(out.dtype))]
+
+    return [np.asarray(x, np.float32) for x in run(*jax.device_put(inputs, device))]
