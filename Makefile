@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SEALED = JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_WORKER_ID=0 $(shell unshare -n true 2>/dev/null && echo unshare -n)
 
-.PHONY: demo test test-slow test-tpu-compiler lint constraints
+.PHONY: demo test test-slow test-gpu-compiler test-tpu-compiler lint constraints
 
 demo: $(VENV)/installed
 	$(BIN)/zoo train gpt-nano --preset fsdp --simulate 4 --steps 500 --out runs/demo
@@ -23,6 +23,12 @@ test-tpu-compiler:
 	$(PYTHON) -m venv $(VENV)-tpu
 	$(VENV)-tpu/bin/pip install --quiet --editable '.[tpu]' pytest pytest-xdist
 	$(SEALED) $(VENV)-tpu/bin/pytest -n 2 -m tpu_compiler tests/planning/test_tpu_compiler.py
+
+# tokamax needs Python 3.12 or later: make test-gpu-compiler PYTHON=python3.13
+test-gpu-compiler:
+	$(PYTHON) -m venv $(VENV)-gpu
+	$(VENV)-gpu/bin/pip install --quiet --editable '.[cuda]' pytest pytest-xdist
+	$(VENV)-gpu/bin/pytest -n 2 -m gpu_compiler tests/planning/test_gpu_compiler.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

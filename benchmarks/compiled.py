@@ -13,6 +13,7 @@ from typing import Any, Literal
 import tyro
 
 import zoo
+from zoo.models.registry import MODELS
 
 # model, hardware, preset, batch size, length, microbatches, config
 CASES: dict[str, list[tuple[str, str, str, int, int | None, int, dict[str, Any]]]] = {
@@ -64,6 +65,7 @@ CASES: dict[str, list[tuple[str, str, str, int, int | None, int, dict[str, Any]]
 
 def line(case: tuple[Any, ...]) -> str:
     name, hardware, preset, batch_size, seq_len, microbatches, config = case
+    config = {"remat": MODELS[name].config.fields()["remat"], **config}
     options = {"batch_size": batch_size, "seq_len": seq_len, "microbatches": microbatches, "set": config}
     (row,) = zoo.plan(name, hardware=hardware, preset=preset, compile=True, **options)
     shape = f"{batch_size} x {seq_len:,}" if seq_len else f"{batch_size}"

@@ -14,27 +14,25 @@ import numpy as np
 # A step, what waits for a step's result and gives its loss, the parameter count, and a device's peak memory.
 Loop = tuple[Callable[[], Any], Callable[[Any], float], int, Callable[[], int | None]]
 ADAMW = {"lr": 3e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-4}  # Optax's defaults
+MEAN_DOCUMENT = 512  # tokens, in packed rows
 
 
-def make_batch(c: Any, rows: int) -> dict[str, np.ndarray]:
+def make_batch(c: Any, rows: int, packed: bool) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
     if hasattr(c, "classes"):
         pixels = rng.integers(256, size=(rows, c.image_size, c.image_size, 3), dtype=np.uint8)
         return {"inputs": pixels, "targets": rng.integers(c.classes, size=rows, dtype=np.int32)}
-    return dict(
-        zip(("inputs", "targets"), rng.integers(c.vocab_size, size=(2, rows, c.seq_len), dtype=np.int32), strict=True)
-    )
+    inputs, targets = rng.integers(c.vocab_size, size=(2, rows, c.seq_len), dtype=np.int32)
+    segments = np.cumsum(rng.random(inputs.shape) < 1 / MEAN_DOCUMENT, axis=1, dtype=np.int32)
+    return {"inputs": inputs, "targets": targets, **({"segments": segments} if packed else {})}
 
 
 def on_jax(job: Any, batch: dict[str, np.ndarray]) -> Loop:
-    import zoo
-
-    if job.platform == "cpu" and job.name.startswith("zoo") and "untuned" not in job.name:
-        zoo.tune_cpu()  # as the `zoo` command does
-
     import jax
     import optax
     from flax import nnx
+
+    import zoo
 
     def peak() -> int | None:
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
@@ -69,7 +67,10 @@ def on_torch(job: Any, batch: dict[str, np.ndarray]) -> Loop:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     device = "cuda" if job.platform == "gpu" else "cpu"
     c = job.config
-    model = (plain_torch.Mixer if hasattr(c, "classes") else plain_torch.Decoder)(c).to(device)
+    c.on_gpu = device == "cuda"
+    torch.set_float32_matmul_precision("high" if c.on_gpu else "highest")
+    with torch.device(device):
+        model = (plain_torch.Mixer if hasattr(c, "classes") else plain_torch.Decoder)(c)
     padding = 0 if hasattr(c, "classes") else -c.vocab_size % 128 * c.width * (2 - c.tied)
     parameters = sum(x.numel() for x in model.parameters()) - padding
     if job.processes > 1:
@@ -82,14 +83,14 @@ def on_torch(job: Any, batch: dict[str, np.ndarray]) -> Loop:
     elif "DDP" in job.name:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
-    forward = torch.compile(model) if job.name == "torch.compile" else model
-    inputs, targets = (
-        torch.from_numpy(x if x.dtype == np.uint8 else x.astype(np.int64)).to(device) for x in batch.values()
-    )
+    forward = model
+    if job.name == "torch.compile":
+        forward = plain_torch.compiled_in_parts(model) if c.on_gpu else torch.compile(model)
+    tensors = [torch.from_numpy(x if x.dtype == np.uint8 else x.astype(np.int64)).to(device) for x in batch.values()]
 
     def step() -> Any:
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = forward(inputs, targets)
+            loss = forward(*tensors)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -107,7 +108,8 @@ def main() -> None:
     os.sched_setaffinity(0, cores[job.rank :: job.processes] or cores)
     if job.processes > 1:  # what `zoo.tune_cpu` does for gloo, which PyTorch uses too
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    batch = {name: np.split(x, job.processes)[job.rank] for name, x in make_batch(job.config, job.rows).items()}
+    whole = make_batch(job.config, job.rows, job.packed)
+    batch = {name: np.split(x, job.processes)[job.rank] for name, x in whole.items()}
     step, wait, parameters, peak = (on_torch if "torch" in job.name.lower() else on_jax)(job, batch)
     for count in map(int, sys.stdin):
         start = time.perf_counter()

@@ -1,13 +1,16 @@
-"""The zoo's step beside its peers', on the same shapes, types and optimizer, in alternating rounds.
+"""The zoo's step beside its peers', on the same shapes, types, optimizer and allocator, in alternating rounds.
 
-python benchmarks/peers.py                      every CPU case
-python benchmarks/peers.py gpt-small:32         a model and a global batch; on a GPU this fills the accelerator's row
+python benchmarks/peers.py                      every case for this machine; on a GPU, the GPU tests first
+python benchmarks/peers.py gpt-small:32         a model and a global batch
 python benchmarks/peers.py gpt-mini:8:2         on two CPU processes
 
-Targets on CPU: 1.3 of plain NNX; 1.0 of eager PyTorch (0.8 for gpt-mini); 1.0 of FSDP2.
+Targets on CPU: 1.0 of plain NNX, of eager PyTorch and of FSDP2.
+Targets on a Hopper GPU: 1.1 of torch.compile for dense models and 1.0 with experts; 550,000 tokens/s for gpt-small;
+packed rows no slower than plain ones; FP8 at 1.2 of bfloat16; and 8 minutes for the whole command.
 """
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -17,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +28,32 @@ import tyro
 
 from zoo.models.registry import MODELS
 
-CASES = ("gpt-nano:12", "gpt-mini:8", "gpt-small:1", "moe-nano:12", "mixer-s16:8", "gpt-mini:8:2")
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    model: str
+    rows: int
+    processes: int = 1
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    packed: bool = False
+    remark: str = ""
+
+
+CPU_CASES = ("gpt-nano:12", "gpt-mini:8", "gpt-small:1", "moe-nano:12", "mixer-s16:8", "gpt-mini:8:2")
+# Both contenders are on the card at once, so a batch fits in half of 80 GB, with no remat.
+GPU_CASES = (
+    Case("gpt-small", 32),
+    Case("llama3.2-1b", 2, fields={"seq_len": 4096}),
+    Case("llama3.2-1b", 2, fields={"seq_len": 4096}, packed=True, remark=", packed"),
+    Case("llama3.2-1b", 2, fields={"seq_len": 4096, "matmul": "fp8"}, remark=", FP8"),
+    Case("moe-small", 32),
+    Case("moe-small", 16, fields={"experts": 64, "top_k": 8, "mlp_width": 256}, remark=", top 8 of 64"),
+    Case("mixer-b16", 256),
+)
+# What `zoo.tune_cpu` sets: freed memory is kept.
+ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+ON_GPU = ("zoo", "torch.compile")
 ALONE = ("zoo", "zoo, untuned", "plain NNX", "PyTorch eager", "torch.compile")
 PAIRED = ("zoo fsdp", "zoo ddp", "PyTorch FSDP2", "PyTorch DDP")
 MACHINE = """
@@ -35,6 +64,10 @@ print(json.dumps([layout.platform, jax.devices()[0].device_kind, jax.__version__
 """
 
 
+class Failed(Exception):
+    pass
+
+
 class Contender:
     """Its processes live through all rounds, and sleep during the others'. No compilation cache is warm."""
 
@@ -42,11 +75,12 @@ class Contender:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             job = {**job, "port": probe.getsockname()[1]}
         env = {"TORCHINDUCTOR_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
-        env |= {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        env |= {"JAX_ENABLE_COMPILATION_CACHE": "false", **ON_DEMAND}
+        env |= ALLOCATOR if job["platform"] == "cpu" and "untuned" not in job["name"] else {}
         env |= {"JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo"} if job["processes"] > 1 else {}
         self.name = job["name"]
         self.children = []
-        start = time.perf_counter()
+        self._start = time.perf_counter()
         for rank in range(job["processes"]):
             command = [python, str(Path(__file__).with_name("contender.py")), json.dumps({**job, "rank": rank})]
             child = subprocess.Popen(
@@ -54,64 +88,68 @@ class Contender:
             )
             self.children.append(stack.enter_context(child))
             stack.callback(child.kill)
-        self.first = self.take(1)
-        self.first_s = time.perf_counter() - start
-        self.steps = math.ceil(1 / self.take(2)["seconds"])  # a second or more
         self.rounds: list[dict[str, Any]] = []
+
+    def first_step(self) -> None:
+        self.first = self.take(1)
+        self.first_s = time.perf_counter() - self._start
 
     def take(self, steps: int) -> dict[str, Any]:
         for child in self.children:
             print(steps, file=child.stdin, flush=True)
         replies = [child.stdout.readline() for child in self.children]
         if not all(replies):
-            raise SystemExit(f"{self.name} failed; its error is above.")
+            raise Failed(f"{self.name} failed; its error is above.")
         return json.loads(replies[0])
 
 
-def compare(
-    case: str, machine: list[Any], torch_python: str, rounds: int, only: tuple[str, ...], fields: dict[str, Any]
-) -> None:
-    model, rows, processes = [*case.split(":"), "1"][:3]
-    config = MODELS[model].config.override(fields)
-    platform = machine[0] if processes == "1" else "cpu"
+def take_turns(jobs: list[dict[str, Any]], torch_python: str, rounds: int) -> list[Contender]:
+    on_cpu = jobs[0]["platform"] == "cpu"
+    with contextlib.ExitStack() as stack:
+
+        def start(job: dict[str, Any]) -> Contender:
+            contender = Contender(torch_python if "torch" in job["name"].lower() else sys.executable, job, stack)
+            contender.first_step()
+            return contender
+
+        with ThreadPoolExecutor(1 if on_cpu else len(jobs)) as pool:  # beside a GPU there are cores to compile at once
+            running = list(pool.map(start, jobs))
+        steps = {each: math.ceil((1 if on_cpu else 0.4) / each.take(2)["seconds"]) for each in running}
+        for contender in running * rounds:
+            contender.rounds.append(contender.take(steps[contender]))
+    return running
+
+
+def compare(case: Case, machine: list[Any], torch_python: str, rounds: int, only: tuple[str, ...]) -> None:
+    config = MODELS[case.model].config.override(case.fields)
+    platform = machine[0] if case.processes == 1 else "cpu"
     derived = {name: getattr(config, name) for name in ("hidden", "patches", "token_hidden") if hasattr(config, name)}
-    job = {"model": model, "rows": int(rows), "processes": int(processes), "platform": platform, "set": fields}
-    names = [
-        name
-        for name in (ALONE if processes == "1" else PAIRED)
-        if (name != "plain NNX" or model.startswith("gpt"))
+    job = {**vars(case), "platform": platform, "set": case.fields, "config": config.fields() | derived}
+    only = only or (ON_GPU if platform == "gpu" else ())
+    jobs = [
+        {**job, "name": name}
+        for name in (ALONE if case.processes == 1 else PAIRED)
+        if (name != "plain NNX" or case.model.startswith("gpt"))
         and (platform != "tpu" or "torch" not in name.lower())
         and (platform == "cpu" or "untuned" not in name)
         and (not only or name in only)
     ]
-    done: list[Contender] = []
-    for group in [[name] for name in names] if platform == "tpu" else [names]:  # one process at a time can hold a TPU
-        with contextlib.ExitStack() as stack:
-            running = [
-                Contender(
-                    torch_python if "torch" in name.lower() else sys.executable,
-                    {**job, "name": name, "config": config.fields() | derived},
-                    stack,
-                )
-                for name in group
-            ]
-            for contender in running * rounds:
-                contender.rounds.append(contender.take(contender.steps))
-        done += running
+    groups = [[job] for job in jobs] if platform == "tpu" else [jobs]  # one process at a time can hold a TPU
+    done = [contender for group in groups for contender in take_turns(group, torch_python, rounds)]
     length = getattr(config, "seq_len", None) or config.patches
     for contender in done:
         last = contender.rounds[-1]
         if last["parameters"] != config.parameters or not last["loss"] < contender.first["loss"]:
-            raise SystemExit(f"{contender.name} is not the same model, or does not learn: {last}")
+            raise Failed(f"{contender.name} is not the same model, or does not learn: {last}")
         seconds = [reply["seconds"] for reply in contender.rounds]
         ratio = statistics.median(s / ours["seconds"] for s, ours in zip(seconds, done[0].rounds, strict=True))
         median = statistics.median(seconds)
-        share = int(rows) * config.flops_per_example(length) / median / machine[3]
+        share = case.rows * config.flops_per_example(length) / median / machine[3]
         is_ours = contender is done[0]
         cells = [
-            f"`{model}`, {rows} x {length:,}" if is_ours else "",
+            f"`{case.model}`{case.remark}, {case.rows} x {length:,}" if is_ours else "",
             contender.name,
-            f"{int(rows) * length / median:,.0f}",
+            f"{case.rows * length / median:,.0f}",
             f"{(max(seconds) - min(seconds)) / median:.0%}",
             "" if is_ours else f"{ratio:.2f}",
             f"{share:.0%}" if platform == machine[0] else "",
@@ -119,8 +157,14 @@ def compare(
         print("|", " | ".join([*cells, f"{last['memory'] / 1e9:.2f}", f"{contender.first_s:.0f}"]), "|", flush=True)
 
 
+def gpu_tests_pass() -> bool:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "tests/zoo/test_gpu.py"]
+    env = os.environ | ON_DEMAND | {"JAX_PLATFORMS": "cuda,cpu", "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
+    return subprocess.run([*command, "--maxprocesses", "8"], env=env, cwd=Path(__file__).parent.parent).returncode == 0
+
+
 def main(
-    cases: tuple[str, ...] = CASES,
+    cases: tuple[str, ...] = (),
     /,
     torch_python: str = sys.executable,
     rounds: int = 9,
@@ -128,11 +172,25 @@ def main(
     remat: str | None = None,
 ) -> None:
     """`torch_python` is an interpreter that has PyTorch. `only` names contenders, and `remat` overrides the zoo's."""
+    start = time.perf_counter()
     machine = json.loads(subprocess.run([sys.executable, "-c", MACHINE], stdout=subprocess.PIPE, check=True).stdout)
+    on_gpu = machine[0] == "gpu"
+    failures = ["The GPU tests failed."] if on_gpu and not cases and not gpu_tests_pass() else []
+    parts = [text.split(":") for text in cases or CPU_CASES]
+    chosen = GPU_CASES if on_gpu and not cases else [Case(model, *map(int, counts)) for model, *counts in parts]
+    remat = remat or ("none" if on_gpu else None)
     print(f"{machine[1]}, jax {machine[2]}; a large matrix product runs at {machine[3] / 1e9:,.0f} GFLOP/s")
-    print("| model, batch | | tokens/s | spread | zoo's ratio | of that rate | peak GB | first step, s |")
-    for case in cases:
-        compare(case, machine, torch_python, rounds, only, {"remat": remat} if remat else {})
+    print("| model, batch | | tokens/s | spread | ratio | share | peak GB | first step, s |")
+    print("| --- " * 8 + "|")
+    for case in chosen:
+        case = dataclasses.replace(case, fields=case.fields | ({"remat": remat} if remat else {}))
+        try:
+            compare(case, machine, torch_python, rounds, only)
+        except Failed as error:  # the other cases are still worth their time
+            failures.append(f"{case.model}{case.remark}: {error}")
+    print(f"{time.perf_counter() - start:.0f} s in all.")
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

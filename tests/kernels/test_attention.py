@@ -1,32 +1,21 @@
 """Windows, soft caps, sinks and narrower values in every kernel, against the formula."""
 
 import functools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import abstract, attention_inputs, relative_error
+from formulas import assert_matches_the_formula
+from helpers import abstract, attention_inputs, make_batch, tiny
 from programs import equations, scratch, traced_step
 
 from zoo.kernels import attention as kernels
+from zoo.kernels import cudnn, ring
+from zoo.kernels.blocks import Keys, Mix, Queries
 from zoo.kernels.masks import Mask
-from zoo.kernels.tiled import tiled
-from zoo.layers import ring
-
-SINKS = np.array([-1, 0.5, 2, 4], np.float32)
-SCALE = 0.3
-
-
-def formula(q, k, v, segments, *, mask, scale, softcap, sinks):
-    k, v = (jnp.repeat(x, 2, axis=2) for x in (k, v))
-    scores = softcap * jnp.tanh(jnp.einsum("bqhd,bkhd->bhqk", q, k) * scale / softcap)
-    behind = np.subtract.outer(np.arange(q.shape[1]), np.arange(q.shape[1]))
-    seen = (abs(behind) < (mask.window or np.inf)) & ((behind >= 0) | (not mask.causal))
-    seen = seen & (segments[:, None, :, None] == segments[:, None, None, :])
-    mass = jnp.where(seen, jnp.exp(scores), 0)
-    return jnp.einsum("bhqk,bkhd->bqhd", mass / (mass.sum(-1, keepdims=True) + jnp.exp(sinks)[:, None, None]), v)
+from zoo.kernels.splash import InterpretedSplash, splash
+from zoo.kernels.tiled import Tiled, Tiles
 
 
 def over_four_devices(q, k, v, segments, sinks, **scoring):
@@ -44,40 +33,100 @@ def over_four_devices(q, k, v, segments, sinks, **scoring):
     ("kernel", "seq", "mask"),
     [
         (kernels.plain, 300, Mask(window=30)),
-        (tiled, 45, Mask()),
-        (tiled, 45, Mask(window=7)),
-        (tiled, 45, Mask(causal=False, window=7)),
+        (Tiled.attend, 45, Mask()),
+        (Tiled.attend, 45, Mask(window=7)),
+        (Tiled.attend, 45, Mask(causal=False, window=7)),
         (over_four_devices, 48, Mask(window=17)),  # from the two devices before
         (over_four_devices, 48, Mask(window=30)),  # round the ring
-        pytest.param(functools.partial(kernels.splash, interpret=True), 256, Mask(window=70), marks=pytest.mark.slow),
+        pytest.param(functools.partial(splash, interpret=True), 256, Mask(window=70), marks=pytest.mark.slow),
     ],
 )
 def test_a_kernel_gives_the_formulas_output_and_gradients(kernel, seq, mask, monkeypatch):
     monkeypatch.setattr("zoo.kernels.masks.TILE", 8)
-    q, k, v, dy, segments = attention_inputs(seq, packed=True)
-
-    def both_ways(attend):
-        def call(q, k, v, sinks):
-            return attend(q, k, v, segments, mask=mask, scale=SCALE, softcap=2.0, sinks=sinks)
-
-        out, back = jax.vjp(call, q, k, v[..., :12], SINKS)
-        return out, *back(dy[..., :12])
-
-    for got, want in zip(jax.jit(lambda: both_ways(kernel))(), jax.jit(lambda: both_ways(formula))(), strict=True):
-        assert relative_error(got, want) < 1e-5
+    assert_matches_the_formula(kernel, seq, True, mask=mask, softcap=2.0)
 
 
 @pytest.mark.parametrize(
-    ("device", "seq", "expected"),
+    ("kernel", "seq", "window", "packed"),
     [
-        (SimpleNamespace(platform="gpu", compute_capability="9.0"), 1024, "tiled (not cudnn: it takes no sinks)"),
-        (SimpleNamespace(platform="tpu"), 1024, "splash"),
-        (SimpleNamespace(platform="tpu"), 1000, "tiled (not splash: the sequence length is no multiple of 128)"),
-        (SimpleNamespace(platform="cpu"), 1024, "tiled"),
+        (cudnn.cudnn, 40, 11, True),
+        (cudnn.cudnn, 40, 11, False),
+        (functools.partial(over_four_devices, kernel=cudnn.Cudnn), 48, None, False),
+        (functools.partial(over_four_devices, kernel=cudnn.Cudnn), 48, 30, False),
+        (functools.partial(over_four_devices, kernel=cudnn.Cudnn), 48, 16, False),
     ],
 )
-def test_sinks_take_a_kernel_that_has_them(device, seq, expected):
-    assert kernels.choose("auto", device, jnp.bfloat16, seq, 64, extras="sinks")[1] == expected
+def test_cudnns_blocks_join_to_the_formula(kernel, seq, window, packed, monkeypatch):
+    monkeypatch.setattr(cudnn, "Call", EmulatedCall)
+    monkeypatch.setattr(cudnn, "FUSED_TILE", 16)
+    assert_matches_the_formula(kernel, seq, packed, mask=Mask(window=window))
+
+
+class EmulatedCall(cudnn.Call):
+    """What cuDNN's documentation says that its kernels compute."""
+
+    def scores(self, q, k, bias):
+        assert q.shape[1] == k.shape[1] or not self.causal
+        behind = np.subtract.outer(np.arange(q.shape[1]), np.arange(k.shape[1]))
+        seen = ((behind >= 0) | (not self.causal)) & (behind < (self.window or np.inf))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, jnp.repeat(k, 2, axis=2)) * self.scale
+        return jnp.where(seen, scores + (0 if bias is None else bias), -jnp.inf)
+
+    def mix(self, probs, v):
+        return jnp.einsum("bhqk,bkhd->bqhd", probs, jnp.repeat(v, 2, axis=2))
+
+    def forward(self, q, k, v, bias):
+        scores = self.scores(q, k, bias)
+        return self.mix(jax.nn.softmax(scores), v), jax.nn.logsumexp(scores, -1)
+
+    def backward(self, q, k, v, bias, lse, out, d_out):
+        def linearised(q, k, v):
+            probs = jnp.exp(self.scores(q, k, bias) - lse[..., None])
+            return jnp.sum((self.mix(probs, v) - probs.sum(-1).mT[..., None] * out) * d_out)
+
+        return jax.grad(linearised, (0, 1, 2))(q, k, v)
+
+
+def test_cudnns_private_calls_are_where_they_were(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 92000)
+    monkeypatch.setattr(fused, "check_is_flash_attention", lambda *args, **options: None)
+    q, k, v, _, segments = attention_inputs(64, packed=True)
+
+    def total(*qkv):
+        return cudnn.cudnn(*(x.astype(jnp.bfloat16) for x in qkv), segments).astype(jnp.float32).sum()
+
+    assert [x.shape for x in jax.eval_shape(jax.grad(total, (0, 1, 2)), q, k, v)] == [q.shape, k.shape, v.shape]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 100])
+def test_the_ring_runs_splash_on_its_blocks(window):
+    kernel = functools.partial(over_four_devices, kernel=InterpretedSplash)
+    assert_matches_the_formula(kernel, 1024, True, mask=Mask(window=window), softcap=2.0)
+
+
+def test_tiles_between_documents_are_not_visited():
+    visits = []
+
+    def one_tile(queries, keys, diagonal):
+        jax.debug.callback(
+            lambda *first: visits.append(tuple(int(x) // 8 for x in first)), queries.place[0, 0], keys.place[0, 0]
+        )
+        return Mix.empty(queries, keys)
+
+    x, place = jnp.zeros((2, 32, 1, 1)), jnp.arange(32)[None]
+    segments = jnp.array([[0] * 8 + [1] * 9 + [2] * 7 + [3] * 8, [0] * 8 + [1] * 8 + [2] * 8 + [3] * 8])
+    Tiles(Mask(), 8, Queries(x, segments, place), Keys(x, x, segments, place), True, True).forward(one_tile)
+    jax.effects_barrier()
+    assert sorted(visits) == [(0, 0), (1, 1), (2, 1), (2, 2), (3, 3)]
+
+
+def test_a_segments_id_that_comes_again_starts_a_new_document():
+    model, ids = tiny(devices=1), make_batch(1)["inputs"]
+    again, fresh = (np.repeat([order], [5, 5, 6], axis=1) for order in ([1, 0, 1], [0, 1, 2]))
+    np.testing.assert_array_equal(model(ids, again), model(ids, fresh))
 
 
 @pytest.mark.parametrize("name", ["gemma2-nano", pytest.param("gpt-oss-nano", marks=pytest.mark.slow)])

@@ -10,7 +10,9 @@ from helpers import assert_same_gradients, attention_inputs, gradients, make_bat
 
 import zoo
 from zoo.kernels import attention as kernels
-from zoo.layers import Mask, MLPSpec, Rotary, ring
+from zoo.kernels import ring
+from zoo.kernels.splash import splash
+from zoo.layers import Mask, MLPSpec, Rotary
 from zoo.layers.loops import stretches
 from zoo.models import Decoder
 
@@ -30,8 +32,8 @@ def on_a_ring(*inputs, **options):
         (kernels.plain, 300, Mask(causal=False, window=70)),
         (kernels.plain, 150, Mask(causal=False)),
         (on_a_ring, 48, Mask(window=7)),
-        (functools.partial(kernels.splash, interpret=True), 256, Mask(window=70)),
-        pytest.param(functools.partial(kernels.splash, interpret=True), 256, Mask(False, 70), marks=pytest.mark.slow),
+        (functools.partial(splash, interpret=True), 256, Mask(window=70)),
+        pytest.param(functools.partial(splash, interpret=True), 256, Mask(False, 70), marks=pytest.mark.slow),
     ],
 )
 def test_a_kernel_obeys_its_mask_and_scale_as_jaxs_attention_does(kernel, seq, mask):

@@ -130,6 +130,28 @@ def test_planned_state_is_what_the_trainer_holds(name, preset, options):
     assert row["optimizer_bytes"] == bytes_per_device(trainer.opt_state)
 
 
+@pytest.mark.parametrize(("remat", "measured"), [("none", 451_000), ("matmuls", 431_000)])
+def test_the_estimate_is_within_15_percent_of_the_rates_measured_on_an_h200(remat, measured):
+    row = one("gpt-small", "ddp", "h200-1", batch_size=32, set={"remat": remat})
+    assert 32 * 1024 / row["estimated_step_s"] == pytest.approx(measured, rel=0.15)
+
+
+def test_remat_defaults_to_the_least_that_fits():
+    chosen = [one("gpt-small", "ddp", "h100-1", batch_size=rows)["remat"] for rows in (32, 192, 512)]
+    assert chosen == ["none", "matmuls", "full"]
+    assert one("gpt-small", "ddp", "h100-1", batch_size=32, set={"remat": "full"})["remat"] == "full"
+
+
+@pytest.mark.slow
+def test_a_run_fits_its_remat_to_the_devices_that_it_resumes_on(corpus, tmp_path, monkeypatch, capsys):
+    options = {"set": {"layers": 4, "width": 32}, "data": corpus, "batch_size": 256, "out": tmp_path / "run"}
+    for steps, (memory, remat) in enumerate([(1, "none"), (0.001, "full")], 1):
+        hardware = Hardware.named("mine-8", {"mine": {**CHIP, "memory_gib": memory}})
+        monkeypatch.setattr(Hardware, "here", lambda *_, hardware=hardware: hardware)
+        zoo.train("gpt-nano", steps=steps, **options)
+        assert f", remat {remat}" in capsys.readouterr().out
+
+
 def test_rows_are_ranked_and_nothing_is_allocated():
     before = len(jax.live_arrays())
     rows = zoo.plan("llama-8b", hardware="2xv5e-64", batch_size=256, seq_len=4096)

@@ -9,12 +9,12 @@ from programs import equations, scratch, traced_step
 
 import zoo
 from zoo.kernels import attention as kernels
-from zoo.layers import ring
+from zoo.kernels import ring
 
 
 @pytest.mark.parametrize(("devices", "packed"), [(3, False), (4, True)])
 def test_ring_attention_is_plain_attention_both_ways(devices, packed, monkeypatch):
-    monkeypatch.setattr(ring, "TILE", 2)
+    monkeypatch.setattr("zoo.kernels.masks.TILE", 4)
     q, k, v, dy, segments = attention_inputs(48, packed)
     mesh, spec = jax.sharding.Mesh(jax.devices()[:devices], "cp"), jax.P(None, "cp")
 
@@ -75,9 +75,9 @@ def test_the_causal_work_is_half_of_the_square_on_every_device():
     scores = sum(
         trips * e.outvars[0].aval.size
         for e, trips in equations(traced_step(abstract("cp=4", 4, **LONG), 1))
-        if e.primitive.name == "dot_general" and {2048, 512} <= set(e.outvars[0].aval.shape)
+        if e.primitive.name == "dot_general" and e.outvars[0].aval.shape.count(512) == 2
     )
-    assert scores == 3 * 4 * (16384**2 / 2 / 4) * 9 / 8  # three such products, four heads; the diagonal is whole
+    assert scores == 3 * 4 * (16384**2 / 2 / 4) * 33 / 32  # three such products, four heads; diagonal tiles are whole
 
 
 @pytest.mark.parametrize("preset", ["cp", "cp=2,dp=4"])

@@ -1,4 +1,4 @@
-"""What each of two processes with two devices asserts. tests/cluster/test_hosts.py starts them."""
+"""What each of two processes with two devices asserts. tests/runtime/test_hosts.py starts them."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from faulty import fused_kernels
 from helpers import make_batch, weights_of
 
 import zoo
@@ -77,6 +78,13 @@ def a_folder_that_one_host_cannot_see_is_refused(model):
         zoo.save(model, folder / f"disk{me}/model")
 
 
+def a_kernel_that_fails_on_one_host_is_dropped_on_both(model):
+    batch = host_to_global(make_batch(4), zoo.layout_of(model))
+    with fused_kernels(faulty=me == 1), pytest.warns(UserWarning, match="on process 1, it is off"):
+        zoo.Trainer(model, optax.identity()).lower(batch)
+        assert model.describe(16)["attention"].startswith("plain")
+
+
 split = zoo.load("gpt-nano", "fsdp", **SMALL)
 rows_are_read_where_they_are_needed(split, range(4 * me, 4 * me + 4))
 trees_make_the_round_trip(zoo.layout_of(split))
@@ -88,4 +96,5 @@ with mock.patch.object(mesh, "_granule", lambda device: 0):  # one granule, as w
     across = zoo.load("gpt-nano", "tp=4", **SMALL)
 rows_are_read_where_they_are_needed(across, range(8))
 evaluation_counts_each_record_once(across)
+a_kernel_that_fails_on_one_host_is_dropped_on_both(split)
 print("checked")

@@ -7,6 +7,7 @@ import pytest
 
 import zoo
 from zoo.cli import main
+from zoo.commands import timing
 from zoo.commands.peaks import peak_flops
 
 BENCH = ["bench", "gpt-nano", "--set", "layers=1", "width=32", "seq_len=16", "--steps", "1", "--rounds", "2"]
@@ -23,6 +24,19 @@ def test_bench_reports_each_preset_and_goes_on_past_one_that_cannot_run(tmp_path
         assert min(row["tokens_per_s"], row["compile_s"], row["temp_bytes"]) > 0
         assert row["mfu"] == pytest.approx(row["tokens_per_s"] * 6 * (12 * 32**2 + 272 * 32) / row["peak_flops"])
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("room", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_programs_take_turns_where_memory_allows_and_equal_ones_are_timed_once(room, monkeypatch, capsys):
+    turns = []
+    take_round = timing.Contender.take_round
+    monkeypatch.setattr(timing.Contender, "take_round", lambda self: turns.append(self.preset) or take_round(self))
+    monkeypatch.setattr(timing, "SHARED_MEMORY", 0.7 if room else 0)
+    assert main([*BENCH, "--presets", "fsdp", "hsdp", "--preset", "ddp", "--json"]) == 0
+    fsdp, hsdp, ddp = json.loads(capsys.readouterr().out)
+    assert turns == (["fsdp", "ddp"] * 2 if room else ["fsdp", "fsdp", "ddp", "ddp", "fsdp", "fsdp"])
+    assert (hsdp["same_as"], hsdp["tokens_per_s"], ddp["same_as"]) == ("fsdp", fsdp["tokens_per_s"], None)
+    assert (ddp["drift"] is None) == room
 
 
 @pytest.mark.slow

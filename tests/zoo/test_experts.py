@@ -76,7 +76,9 @@ def test_the_layer_matches_a_loop_over_the_experts(preset, devices, rows, top_k,
     assert not skewed or np.count_nonzero(np.delete(sums["expert_load"], [2, 3])) == 0
 
 
-@pytest.mark.parametrize("kernel", [grouped.Tiled(16), grouped.Tiled(2048), grouped.Megablox(interpret=True)])
+@pytest.mark.parametrize(
+    "kernel", [grouped.Tiled(16), grouped.Tiled(2048), grouped.Batched(), grouped.Megablox(interpret=True)]
+)
 def test_a_grouped_product_matches_ragged_dot_with_empty_groups_and_spare_rows(kernel):
     x, w, dy, sizes = (
         noise("x", (300, 24)),

@@ -17,6 +17,8 @@ from helpers import (
 
 import zoo
 from zoo.kernels import attention as kernels
+from zoo.kernels import choice, grouped, trials
+from zoo.kernels.cudnn import cudnn
 
 pytestmark = pytest.mark.gpu
 
@@ -44,8 +46,46 @@ def test_cudnn_matches_plain_float32_attention(seq, packed, window, value_dim):
 
     with jax.default_matmul_precision("highest"):
         expected = run(kernels.plain, jnp.float32)
-    for got, want in zip(run(kernels.cudnn, jnp.bfloat16), expected, strict=True):
+    for got, want in zip(run(cudnn, jnp.bfloat16), expected, strict=True):
         assert relative_error(got, want) < 2e-2
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "mosaic"])
+@pytest.mark.parametrize(
+    "needs",
+    [
+        {"packed": True},
+        {"packed": True, "sinks": True, "mask": zoo.layers.Mask(window=128)},
+        {"softcap": True, "head_dim": 256, "value_dim": 256},
+        {"packed": True, "head_dim": 192, "value_dim": 128},
+        {"cp": 2},
+        {"cp": 2, "packed": True, "mask": zoo.layers.Mask(window=3000)},
+        {"cp": 2, "mask": zoo.layers.Mask(window=700)},
+    ],
+)
+def test_fused_attention_passes_its_trial(kernel, needs):
+    shape = {"seq": 4096, "heads": 4, "kv_heads": 2, "head_dim": 64, "value_dim": 64}
+    need = choice.Need(jnp.bfloat16, **shape | needs)
+    if obstacle := choice._obstacle(kernel, jax.devices()[0], need):
+        pytest.skip(obstacle)
+    assert trials.verdict(choice.Trial(kernel, need), jax.devices()[0]).fault is None
+
+
+@pytest.mark.parametrize("kernel", [grouped.Batched(), grouped.Mosaic()])
+def test_a_grouped_product_passes_its_trial(kernel):
+    need = grouped.Need(jnp.bfloat16, 8, 768, 320)
+    if isinstance(kernel, grouped.Mosaic) and (obstacle := grouped._mosaic_obstacle(jax.devices()[0], need)):
+        pytest.skip(obstacle)
+    assert trials.verdict(grouped.Trial(kernel, need), jax.devices()[0]).fault is None
+
+
+@pytest.mark.parametrize("matmul", ["fp8", "int8"])
+def test_eight_bit_gradients_are_near_bfloat16s(matmul):
+    got, exact = (
+        np.concatenate([x.ravel() for x in gradients(tiny(devices=1, matmul=each), make_batch())[1].values()])
+        for each in (matmul, "default")
+    )
+    assert 1e-3 < relative_error(got, exact) < 0.15
 
 
 @pytest.mark.parametrize(("remat", "scan", "packed"), [("matmuls", True, False), ("full", False, True)])
@@ -53,7 +93,7 @@ def test_the_bfloat16_step_matches_the_plain_float32_one(remat, scan, packed):
     shape = {"layers": 2, "seq_len": 256, "devices": jax.devices()[:1]}
     batch = make_batch(4, 256, 50257, packed=packed)
     fast = perturb(zoo.load("gpt-small", remat=remat, scan=scan, **shape), 0.01)
-    assert "cudnn" in zoo.Trainer(fast, zoo.optimizer(fast)).lower(batch).as_text()
+    assert fast.describe(256, packed)["attention"].startswith(("cudnn", "mosaic"))
     loss, grads = gradients(fast, batch, microbatches=2)
     with jax.default_matmul_precision("highest"):
         plain = perturb(zoo.load("gpt-small", dtype="float32", attention="plain", **shape), 0.01)

@@ -1,7 +1,6 @@
 import functools
 import math
 import re
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +22,12 @@ from helpers import (
 import zoo
 from zoo import layers
 from zoo.kernels import attention as kernels
-from zoo.kernels import grouped
+from zoo.kernels import grouped, ring
+from zoo.kernels.splash import Splash, splash
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(
-    ("kernel", "seq"), [(kernels.plain, 150), (functools.partial(kernels.splash, interpret=True), 384)]
-)
+@pytest.mark.parametrize(("kernel", "seq"), [(kernels.plain, 150), (functools.partial(splash, interpret=True), 384)])
 def test_a_kernel_matches_jaxs_attention_forward_and_backward(kernel, seq, packed):
     q, k, v, dy, segments = attention_inputs(seq, packed)
     mask = segments[:, None, :, None] == segments[:, None, None, :] if packed else None
@@ -49,31 +47,6 @@ def test_splash_gives_the_plain_gradients_inside_a_sharded_step():
     model = tiny("dp=2,tp=2", 4, attention="splash", remat="matmuls", **shape)
     assert model.describe(128)["attention"] == "splash"
     assert_same_gradients(gradients(model, batch, microbatches=2), gradients(tiny(devices=1, **shape), batch))
-
-
-H100 = SimpleNamespace(platform="gpu", compute_capability="9.0")
-TPU = SimpleNamespace(platform="tpu")
-
-
-@pytest.mark.parametrize(
-    ("device", "change", "expected"),
-    [
-        (H100, {}, "cudnn"),
-        (H100, {"dtype": jnp.float32}, "plain (not cudnn: the compute type"),
-        (H100, {"head_dim": 12}, "plain (not cudnn"),
-        (H100, {"seq": 1023}, "plain (not cudnn"),
-        (H100, {"dropout": True}, "plain (not cudnn: attention dropout"),
-        (SimpleNamespace(platform="gpu", compute_capability="7.5"), {}, "plain (not cudnn"),
-        (TPU, {}, "splash"),
-        (TPU, {"seq": 64}, "plain (not splash"),
-        (SimpleNamespace(platform="cpu"), {}, "plain"),
-    ],
-)
-def test_a_kernel_gets_only_inputs_that_it_accepts(device, change, expected):
-    inputs = {"dtype": jnp.bfloat16, "seq": 1024, "head_dim": 64, **change}
-    kernel, name = kernels.choose("auto", device, **inputs)
-    assert name.startswith(expected)
-    assert (kernel is kernels.plain) == expected.startswith("plain")
 
 
 def test_a_kernel_that_was_asked_for_is_not_silently_replaced():
@@ -155,9 +128,7 @@ def tpu_kernel_calls(function, *inputs):
 def test_splash_lowers_for_tpu_forward_and_backward(packed, window):
     q, k, v, _, segments = attention_inputs(512, packed, head_dim=128)
     inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v))
-    forward, backward = tpu_kernel_calls(
-        lambda *qkv: kernels.splash(*qkv, segments, mask=layers.Mask(window=window)), *inputs
-    )
+    forward, backward = tpu_kernel_calls(lambda *qkv: splash(*qkv, segments, mask=layers.Mask(window=window)), *inputs)
     assert 0 < forward < backward
 
 
@@ -165,13 +136,24 @@ def test_splash_lowers_for_tpu_with_a_cap_sinks_and_narrower_values():
     q, k, v, _, segments = attention_inputs(512, True, head_dim=192)
     inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v[..., :128]))
     forward, backward = tpu_kernel_calls(
-        lambda q, k, v, sinks: kernels.splash(q, k, v, segments, softcap=50.0, sinks=sinks), *inputs, jnp.ones(4)
+        lambda q, k, v, sinks: splash(q, k, v, segments, softcap=50.0, sinks=sinks), *inputs, jnp.ones(4)
     )
+    assert 0 < forward < backward
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_the_ring_lowers_for_tpu_with_splash_on_its_blocks(window):
+    q, k, v, _, segments = attention_inputs(512, True, head_dim=128)
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "cp"), jax.P(None, "cp")
+    attend = functools.partial(ring.ring, mask=layers.Mask(window=window), kernel=Splash)
+    split = jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    inputs = (jnp.asarray(x, jnp.bfloat16) for x in (q, k, v))
+    forward, backward = tpu_kernel_calls(lambda *qkv: split(*qkv, segments), *inputs)
     assert 0 < forward < backward
 
 
 def test_megablox_lowers_for_tpu_forward_and_backward():
     rows, matrices, sizes = jnp.ones((300, 256), jnp.bfloat16), jnp.ones((3, 256, 128)), jnp.array([100, 0, 200])
-    kernel = grouped.choose("tpu")
+    kernel = grouped.Megablox()
     forward, backward = tpu_kernel_calls(lambda x, w: grouped.grouped_matmul(kernel, x, w, sizes), rows, matrices)
     assert 0 < forward < backward

@@ -116,6 +116,7 @@ def plan_table(source: str, rows: Rows) -> None:
     table(header, ([row["preset"], *(show(row[name]) for name, show in formats.items())] for row in shown))
     more = f" --json has all {len(rows)} layouts." if len(shown) < len(rows) else ""
     print(f"\nBytes are per device and step. Activations, peak, traffic and ~step_s are estimates.{more}")
+    print("On GPUs ~step_s was fitted on gpt-small's measured rates on one H200; on other chips it is not checked.")
     if first.get("compiled_peak_bytes"):
         _compiled_table(first)
     for note in first["notes"]:

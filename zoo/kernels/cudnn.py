@@ -11,6 +11,8 @@ from zoo.kernels.blocks import HIDDEN, BlockKernel, Gradients, Heads, Keys, Mix,
 from zoo.kernels.masks import CAUSAL, FUSED_TILE, Mask
 from zoo.kernels.tiled import Tiles
 
+HIDING_BIAS = -(2.0**41)  # as in JAX; cuDNN goes wrong when it subtracts much larger ones from each other
+
 
 def cudnn(
     q: Heads,
@@ -86,7 +88,11 @@ class Cudnn(BlockKernel):
     def _forward(self, queries: Queries, keys: Keys, diagonal: bool) -> Mix:
         call, bias = self._call(queries, keys, diagonal)
         out, lse = call.forward(queries.q, keys.k, _as_wide_as(keys.k, keys.v), bias)
-        return Mix(out[..., : keys.v.shape[-1]], lse.mT[..., None])
+        mix = Mix(out[..., : keys.v.shape[-1]], lse.mT[..., None])
+        if bias is None:
+            return mix
+        sees_any = (bias == 0).any(-1).mT[..., None]
+        return Mix(jnp.where(sees_any, mix.out, 0), jnp.where(sees_any, mix.lse, HIDDEN))
 
     def _backward(self, queries: Queries, keys: Keys, diagonal: bool) -> Gradients:
         call, bias = self._call(queries, keys, diagonal)
@@ -102,7 +108,7 @@ class Cudnn(BlockKernel):
     def _call(self, queries: Queries, keys: Keys, diagonal: bool) -> tuple[Call, jax.Array | None]:
         causal = diagonal and self.mask.causal
         if self._needs_bias(queries, keys, diagonal):
-            bias = jnp.where(self.visible(queries, keys), 0, HIDDEN).astype(queries.q.dtype)
+            bias = jnp.where(self.visible(queries, keys), 0, HIDING_BIAS).astype(queries.q.dtype)
             return Call(self.scale, causal, None), bias[:, None]
         window = self.mask.window
         return Call(self.scale, causal, window if window and window < keys.k.shape[1] else None), None

@@ -30,6 +30,7 @@ class Counts:
     routed: float = 0  # what ep sends to the experts, one way
     keys_and_values: float = 0  # what cp passes round its ring
     dealt: float = 0  # what cp deals out for the ring, and back
+    attention_flops: float = 0  # of `flops`, those in attention's kernel
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))

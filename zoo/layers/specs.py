@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from zoo.kernels.masks import CAUSAL, TILE, Mask, neighbours_suffice, plain_blocks, tile_size
+from zoo.kernels.masks import CAUSAL, Mask, neighbours_suffice, plain_blocks, tile_size
 from zoo.layers.counts import Conditions, Counts
 from zoo.layers.rotary import Rotary
 from zoo.sharding.presets import HEADROOM
@@ -100,40 +100,40 @@ class AttentionSpec:
         """The kernel's own: the scores, and the mix of the values."""
         pair = self.head_dim + value_dim  # a key and its value; or a query and its output
         flops = FLOPS_PER_WEIGHT * self.heads * pair * self.mask.mean_keys(at.seq)
+        counts = Counts(flops=flops, attention_flops=flops)
         score_size = 1 + 4 / at.itemsize  # a probability in the compute type, and in float32
-        streamed = 3 * self.heads * self.mask.mean_keys(at.seq)  # in tiles, each score is formed three times
         kernel = self._kernel(at)
-        if kernel == "fused":
-            return Counts(flops=flops)
-        if kernel == "ring":
-            tile = self.heads * min(TILE, at.seq / at.cp / 2) / 2 * score_size  # against one of two halves
-            sent = Counts(keys_and_values=kv_heads * pair, dealt=(self.heads + kv_heads) * pair)
-            return sent + Counts(flops=flops, working=2 * tile, streamed=streamed)
-        if kernel == "tiled":
-            here = at.seq // at.cp
+        if kernel == "plain":
+            formed = sum(len(queries) * len(keys) for queries, keys in plain_blocks(self.mask, at.seq))
+            scores = self.heads * formed / at.seq * score_size
+            return counts + Counts(unsaved_flops=flops, scores=scores, working=2 * scores)
+        here = at.seq // at.cp
+        if kernel == "tiled":  # it forms each score three times
             tile = self.heads * tile_size(self.mask, here) ** 2 / here * score_size
-            sums = (self.heads * self.head_dim + kv_heads * pair) * 4 / at.itemsize  # of the gradients, in float32
-            fetched = kv_heads * pair * (self.mask.window or 0) / at.seq if at.cp > 1 else 0
-            return Counts(flops=flops, working=2 * tile + sums, streamed=streamed, keys_and_values=fetched)
-        formed = sum(len(queries) * len(keys) for queries, keys in plain_blocks(self.mask, at.seq))
-        scores = self.heads * formed / at.seq * score_size
-        return Counts(flops=flops, unsaved_flops=flops, scores=scores, working=2 * scores)
+            counts += Counts(working=2 * tile, streamed=3 * self.heads * self.mask.mean_keys(at.seq))
+        if kernel == "tiled" or at.cp > 1:  # the gradients are summed in float32
+            counts += Counts(working=(self.heads * self.head_dim + kv_heads * pair) * 4 / at.itemsize)
+        if at.cp == 1:
+            return counts
+        if neighbours_suffice(self.mask, at.seq):
+            return counts + Counts(keys_and_values=kv_heads * pair * (self.mask.window or 0) / at.seq)
+        return counts + Counts(keys_and_values=kv_heads * pair, dealt=(self.heads + kv_heads) * pair)
 
     def _weights(self, width: int) -> int:
         return 2 * width * self.head_dim * (self.heads + self.kv_heads)
 
     def _kernel(self, at: Conditions) -> str:
-        if at.cp > 1:
-            return "tiled" if neighbours_suffice(self.mask, at.seq) else "ring"
-        if self.kernel in ("plain", "tiled"):
-            return self.kernel
-        if self.dropout or not self.mask.is_standard:
+        """A GPU is taken to be of the Hopper generation."""
+        if at.cp == 1 and (self.kernel == "plain" or self.dropout or not self.mask.is_standard):
             return "plain"
-        if at.platform == "tpu" and at.seq % TPU_LANES == 0:
-            return "fused"
-        if self.softcap is not None or self.sinks:
+        if self.kernel in ("plain", "tiled"):
             return "tiled"
-        return "fused" if at.platform == "gpu" and at.itemsize == 2 and at.seq % 2 == 0 else "plain"
+        block = at.seq if at.cp == 1 else at.seq // at.cp // 2
+        if at.platform == "tpu" and block % TPU_LANES == 0:
+            return "fused"
+        if at.platform == "gpu" and at.itemsize == 2 and block % 2 == 0:
+            return "fused"
+        return "tiled" if at.cp > 1 or self.softcap is not None or self.sinks else "plain"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

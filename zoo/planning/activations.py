@@ -22,7 +22,9 @@ from zoo.sources.inputs import Inputs
 
 TRACED_ROWS = 1009  # a prime, by which an array with the batch's rows is told from a weight
 BLIND_TOKENS = 1024  # in a row, where nothing is known
-LOGIT_TRAFFIC = 16  # bytes moved for each logit: it is written and read three times in float32, give or take a cast
+# Bytes moved for each logit: it is written and read three times in float32, give or take a cast. A GPU moves half of
+# that, but the rates that the planner was fitted on were measured with float32 logits.
+LOGIT_TRAFFIC = 16
 # In a layer, forward and backward; with remat="full", once more.
 PASSES = {"none": 2, "matmuls": 2, "full": 3}
 # Each pass sends the routed rows to their experts and back. Without a third pass, the rows go out once more.
@@ -39,6 +41,7 @@ class Needs:
     moved: float  # bytes read and written in memory
     exchanged: dict[str, float]  # by mesh axis: the bytes of the whole arrays that are gathered, scattered or swapped
     head_tiles: int = 1
+    attention_flops: float = 0  # of `flops`
 
 
 Counter = Callable[[Sketch, int, Any], Needs]  # layout, rows of a replica, remat
@@ -81,6 +84,7 @@ def _counted(model: Model, blocks: dict[Any, int], seq_len: int | None, layout: 
     kept = {"full": inputs, "matmuls": inputs + stage.products, "none": all_kept(stage) + stage.scores}[remat]
     largest_block = max(counts.working + (0 if remat == "none" else all_kept(counts)) for counts in each.values())
     recomputed = {"none": 0, "matmuls": stage.unsaved_flops, "full": stage.flops}[remat] / 3  # the forward third
+    redone = 2 * unit * stage.others if remat == "matmuls" else 0  # the bytes of norms and activations that run again
     head = _head(model, layout, rows, tokens)
     # Each pass also gathers the two branches' inputs again, or has just recomputed them; then the embedding and loss.
     stream_exchanges = 2 * stage.gathers + layers * passes + head.stream_exchanges
@@ -91,13 +95,14 @@ def _counted(model: Model, blocks: dict[Any, int], seq_len: int | None, layout: 
         logits=head.logit_bytes,
         stream=stream,
         flops=(tokens * (stage.flops + recomputed) + head.flops) / tp,
-        moved=2 * passes * unit * (all_kept(stage) + stage.scores + stage.streamed) + head.moved,
+        moved=2 * passes * unit * (all_kept(stage) + stage.scores + stage.streamed) + redone + head.moved,
         exchanged={
             "tp": stream * tp * stream_exchanges,
             "ep": stage.routed * unit * EXPERT_SWAPS[remat],
             "cp": (ring_hops + passes * stage.dealt) * unit,
         },
         head_tiles=head.tiles,
+        attention_flops=tokens * stage.attention_flops * (4 / 3 if remat == "full" else 1) / tp,
     )
 
 
@@ -128,7 +133,8 @@ def _head(model: Model, layout: Sketch, rows: int, tokens: float) -> _Head:
     else:
         at_once = min(scored, model.config.loss_chunk or loss.default_chunk(layout.platform, scored, vocab))
     flops = spec.flops_outside_blocks(scored) * (4 / 3 if tiles > 1 else 1)  # tiles run forward twice
-    logit_bytes = at_once * vocab * (4 + layout.dtype.itemsize)
+    narrow = loss.stores_narrow(layout) and tiles == 1 and not overrides(model, Decoder)
+    logit_bytes = at_once * vocab * ((2 if narrow else 4) + layout.dtype.itemsize)
     return _Head(logit_bytes, flops, LOGIT_TRAFFIC * scored * vocab, stream_exchanges=4, tiles=tiles)
 
 

@@ -15,6 +15,11 @@ from zoo.sharding.stages import idle_fraction, last_tick
 
 SLACK = 1.1  # on scratch memory, for padding and for gaps between buffers
 MATRIX_SHARE = 0.7  # of the peak rate that large products reach
+# A GPU's shares of its peak rates, fitted on gpt-small's measured rates on an H200.
+GPU_MATRIX_SHARE = 0.75  # for a very wide model
+GPU_HALF_WIDTH = 200  # the width whose products would reach half of that
+GPU_ATTENTION_SHARE = 0.4
+GPU_MEMORY_SHARE = 0.7
 UNHIDDEN = 0.2  # of the traffic that could run beside them, and does not
 LATENCY_S = 1e-5  # of a collective, for each doubling of its devices
 HOST_GB_S = 16
@@ -204,9 +209,10 @@ class Costs:
         redone = 4 / 3 if one_f_one_b else 1
         state = total["weights"] + total["optimizer"] + total["stack_gradients"] + total["other_gradients"]
         moved = microbatches * (needs.moved * redone + total["used"] * (2 * layout.dtype.itemsize + 8)) + 2 * state
+        memory_rate = chip.memory_gb_s * 1e9 * (GPU_MEMORY_SHARE if layout.platform == "gpu" else 1)
         parts = {
-            "compute": microbatches * needs.flops * redone * slow / (MATRIX_SHARE * chip.tflops * 1e12),
-            "memory": moved / chip.memory_gb_s / 1e9 + 2 * total["offloaded"] / HOST_GB_S / 1e9,
+            "compute": microbatches * self._flops_at_peak(needs) * redone * slow / (chip.tflops * 1e12),
+            "memory": moved / memory_rate + 2 * total["offloaded"] / HOST_GB_S / 1e9,
         }
         idle = idle_fraction(layout, microbatches) if layout.size("pp") > 1 else 0.0
         busy = sum(parts.values()) / (1 - idle)
@@ -219,3 +225,11 @@ class Costs:
             "estimated_step_s": float(f"{seconds:.3g}"),
             "bound": max(parts, key=parts.__getitem__),
         }
+
+    def _flops_at_peak(self, needs: Needs) -> float:
+        """What the chip could do at its peak in the time that these products take."""
+        spec = self._inventory.spec
+        if self.layout.platform != "gpu" or spec is None:
+            return needs.flops / MATRIX_SHARE
+        share = GPU_MATRIX_SHARE * spec.width / (spec.width + GPU_HALF_WIDTH)
+        return (needs.flops - needs.attention_flops) / share + needs.attention_flops / GPU_ATTENTION_SHARE
