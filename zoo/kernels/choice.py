@@ -22,6 +22,7 @@ from zoo.kernels.splash import InterpretedSplash, Splash, splash
 from zoo.kernels.tiled import Tiled
 
 PORTABLE = ("plain", "tiled")
+SHORT_TRIAL = 256  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,11 +164,11 @@ class Trial:
         return ", ".join([f"{self.name} on {shape}", *(kind for kind, applies in kinds.items() if applies)])
 
     def small(self) -> "Trial":
-        """With few heads, and two tiles at most."""
+        """With few heads, and one of two lengths, so that one trial serves for many."""
         need = self.need
-        block = min(need.block, FUSED_TILE if need.goes_round else 2 * FUSED_TILE)
-        seq = block * need.seq // need.block
-        mask = dataclasses.replace(need.mask, window=_like(need, seq))
+        seq = need.cp * (2 * FUSED_TILE if need.block > FUSED_TILE else SHORT_TRIAL)
+        window = need.mask.window and (3 * seq // 4 if need.goes_round else seq // 3)
+        mask = dataclasses.replace(need.mask, window=window)
         kv_heads = 2 if need.kv_heads < need.heads else 4
         return Trial(self.kernel, dataclasses.replace(need, seq=seq, heads=4, kv_heads=kv_heads, mask=mask))
 
@@ -179,7 +180,8 @@ class Trial:
         inputs = [rng.standard_normal((1, seq, *shape), np.float32) for shape in shapes]
         inputs += [rng.uniform(2, 6, need.heads).astype(np.float32)] if need.sinks else []
         segments = np.digitize(np.arange(seq), [1, 0.2 * seq, 0.7 * seq])[None] if need.packed else None
-        scoring: dict[str, Any] = {"mask": dataclasses.replace(need.mask, window=_like(need, seq))}
+        window = need.mask.window and -(-need.mask.window // need.cp)  # the same share of the length
+        scoring: dict[str, Any] = {"mask": dataclasses.replace(need.mask, window=window)}
         scoring |= {"softcap": 2.0} if need.softcap else {}  # low enough to show
 
         def call(kernel: Callable[..., Heads], q: Heads, k: Heads, v: Heads, *sinks: jax.Array) -> Heads:
@@ -190,8 +192,3 @@ class Trial:
         if need.cp > 1:
             fused = jax.shard_map(fused, mesh=Mesh([device], AXIS), in_specs=P(), out_specs=P(), check_vma=False)
         return trials.Case(fused, functools.partial(call, plain), inputs, narrow=3, dtype=need.dtype)
-
-
-def _like(need: Need, seq: int) -> int | None:
-    """The window that is the same share of `seq`."""
-    return need.mask.window and max(2, -(-need.mask.window * seq // need.seq))
