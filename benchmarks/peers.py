@@ -175,6 +175,8 @@ def main(
     start = time.perf_counter()
     machine = json.loads(subprocess.run([sys.executable, "-c", MACHINE], stdout=subprocess.PIPE, check=True).stdout)
     on_gpu = machine[0] == "gpu"
+    if on_gpu and subprocess.run([torch_python, "-c", "import torch; assert torch.cuda.is_available()"]).returncode:
+        raise SystemExit(f"{torch_python} has no PyTorch for CUDA. Name an interpreter that has, with --torch-python.")
     failures = ["The GPU tests failed."] if on_gpu and not cases and not gpu_tests_pass() else []
     parts = [text.split(":") for text in cases or CPU_CASES]
     chosen = GPU_CASES if on_gpu and not cases else [Case(model, *map(int, counts)) for model, *counts in parts]

@@ -1,6 +1,7 @@
 """Which kernel a device gets, and what happens to one that fails its trial."""
 
 import dataclasses
+import importlib.metadata
 import importlib.util
 from types import SimpleNamespace
 
@@ -30,6 +31,7 @@ def described(device):
 def tokamax(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name == "tokamax" or find(name, *rest))
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.0.18")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,7 @@ def tokamax(monkeypatch):
         (H100, {"seq": 1023}, "plain (not cudnn"),
         (H100, {"dropout": True}, "plain (not cudnn: attention dropout"),
         (A100, {"packed": True}, "cudnn"),
+        (A100, {"head_dim": 256, "seq": 4096}, "tiled (not cudnn: it does not take heads of 256"),
         (A100, {"softcap": True}, "tiled (not cudnn: it takes no soft cap)"),
         (SimpleNamespace(platform="gpu", compute_capability="7.5"), {}, "plain (not cudnn"),
         (TPU, {"sinks": True}, "splash"),
@@ -79,11 +82,18 @@ def test_experts_get_the_product_for_their_card_and_size(device, shape, expected
     assert type(grouped.choose(described(device), grouped.Need(jnp.bfloat16, 8, *shape)).kernel) is expected
 
 
+def test_an_older_tokamax_serves_the_experts_but_not_attention(tokamax, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.0.17")
+    need = choice.Need(jnp.bfloat16, 1024, 8, 8, 64, 64, packed=True)
+    assert choice.choose("auto", described(H100), need).description.startswith("cudnn (not mosaic: it needs tokamax")
+    assert grouped.choose(described(H100), grouped.Need(jnp.bfloat16, 8, 64, 64)).kernel == grouped.Mosaic()
+
+
 def test_a_trial_is_small_and_has_the_layers_kind_of_blocks():
     for cp, window in ((1, None), (1, 4096), (8, None), (8, 4096), (8, 16384), (8, 20000)):
         need = choice.Need(jnp.bfloat16, 32768, 64, 8, 128, 128, Mask(window=window), cp=cp)
         small = choice.Trial("cudnn", need).small().need
-        assert (small.seq // cp, small.heads, small.goes_round) == (2048, 4, need.goes_round)
+        assert (small.block, small.heads, small.goes_round) == (2048, 4, need.goes_round)
 
 
 @pytest.mark.parametrize("window", [None, 10])

@@ -26,7 +26,8 @@ def test_bench_reports_each_preset_and_goes_on_past_one_that_cannot_run(tmp_path
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("room", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [True, False])
 def test_programs_take_turns_where_memory_allows_and_equal_ones_are_timed_once(room, monkeypatch, capsys):
     turns = []
     take_round = timing.Contender.take_round

@@ -19,6 +19,7 @@ from zoo.planning.collectives import traffic
 from zoo.planning.hardware import Hardware
 from zoo.planning.search import Planner, takes_least_remat
 from zoo.planning.step import Step
+from zoo.runtime.lockstep import exchange
 from zoo.sharding.layout import bytes_per_device
 from zoo.sharding.mesh import granule_grid
 from zoo.sharding.presets import AUTO
@@ -102,10 +103,15 @@ class Contender:
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
+        reason = None
         try:
             yield
-        except FAILURES as error:
-            self.reason = str(error).splitlines()[0]
+        except (*FAILURES, ValueError) as error:  # a step that has run before raises the last when memory runs out
+            if not isinstance(error, FAILURES) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            reason = str(error).splitlines()[0]
+        self.reason = next(filter(None, exchange(reason)), None)
+        if self.reason:
             self.rates = []
             self.release()
 

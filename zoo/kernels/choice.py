@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from zoo.kernels import mosaic, trials
 from zoo.kernels.attention import plain
 from zoo.kernels.blocks import BlockKernel, Heads
 from zoo.kernels.cudnn import Cudnn, cudnn
-from zoo.kernels.masks import CAUSAL, FUSED_TILE, Mask, neighbours_suffice
+from zoo.kernels.masks import CAUSAL, FUSED_TILE, PLAIN_LONGEST, Mask, neighbours_suffice
 from zoo.kernels.ring import AXIS, ring
 from zoo.kernels.splash import InterpretedSplash, Splash, splash
 from zoo.kernels.tiled import Tiled
@@ -61,7 +62,8 @@ class Choice(NamedTuple):
 
 def choose(wanted: str, mesh: Mesh, need: Need) -> Choice:
     device = mesh.devices.flat[0]
-    beyond_plain = (need.softcap or need.sinks) and need.mask.is_standard and not need.dropout
+    is_long = device.platform != "cpu" and need.seq > PLAIN_LONGEST
+    beyond_plain = (need.softcap or need.sinks or is_long) and need.mask.is_standard and not need.dropout
     fallback = "tiled" if need.cp > 1 or beyond_plain else "plain"
     names = (*_fused(device, need), fallback) if wanted == "auto" else (wanted,)
     if need.cp > 1 and wanted != "auto":  # `wanted` is for whole sequences, and the ring takes it if it can
@@ -137,6 +139,8 @@ def _cudnn_obstacle(device: Any, need: Need) -> str | None:
 def _mosaic_obstacle(device: Any, need: Need) -> str | None:
     if reason := mosaic.obstacle(device, need.dtype):
         return reason
+    if importlib.metadata.version("tokamax") == "0.0.17":  # its backward pass lacks a memory fence
+        return "it needs tokamax 0.0.18, and so jax 0.12"
     if not need.mask.causal:
         return "it takes only causal masks"
     return f"it does not take heads of {need.head_dim} dimensions" if need.head_dim > 256 else None
@@ -148,7 +152,7 @@ def _splash_obstacle(need: Need) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """An attention kernel on one row. The ring's is a ring of one device, which has every kind of block."""
+    """An attention kernel on two rows. The ring's is a ring of one device, which has every kind of block."""
 
     kernel: str
     need: Need
@@ -166,7 +170,8 @@ class Trial:
     def small(self) -> "Trial":
         """With few heads, and one of two lengths, so that one trial serves for many."""
         need = self.need
-        seq = need.cp * (2 * FUSED_TILE if need.block > FUSED_TILE else SHORT_TRIAL)
+        block = 2 * FUSED_TILE if need.block > FUSED_TILE else SHORT_TRIAL
+        seq = block * need.seq // need.block
         window = need.mask.window and (3 * seq // 4 if need.goes_round else seq // 3)
         mask = dataclasses.replace(need.mask, window=window)
         kv_heads = 2 if need.kv_heads < need.heads else 4
@@ -177,9 +182,10 @@ class Trial:
         seq = need.seq // need.cp
         rng = np.random.default_rng(0)
         shapes = (need.heads, need.head_dim), (need.kv_heads, need.head_dim), (need.kv_heads, need.value_dim)
-        inputs = [rng.standard_normal((1, seq, *shape), np.float32) for shape in shapes]
+        inputs = [rng.standard_normal((2, seq, *shape), np.float32) for shape in shapes]
         inputs += [rng.uniform(2, 6, need.heads).astype(np.float32)] if need.sinks else []
-        segments = np.digitize(np.arange(seq), [1, 0.2 * seq, 0.7 * seq])[None] if need.packed else None
+        starts = [1, 0.2 * seq, 0.7 * seq], [0.4 * seq]  # of each row's documents
+        segments = np.stack([np.digitize(np.arange(seq), own) for own in starts]) if need.packed else None
         window = need.mask.window and -(-need.mask.window // need.cp)  # the same share of the length
         scoring: dict[str, Any] = {"mask": dataclasses.replace(need.mask, window=window)}
         scoring |= {"softcap": 2.0} if need.softcap else {}  # low enough to show

@@ -74,7 +74,8 @@ class Batched:
     def product(self, x: jax.Array, w: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
         tiles = self._tiles(len(x), sizes)
         pattern = "tra,tba->trb" if transpose else "tra,tab->trb"
-        y = jnp.einsum(pattern, _rows(x, tiles.rows), w[tiles.groups], preferred_element_type=x.dtype)
+        copies = jnp.take(w, tiles.groups, axis=0, mode="clip")
+        y = jnp.einsum(pattern, _rows(x, tiles.rows), copies, preferred_element_type=x.dtype)
         return _rows(y.reshape(-1, y.shape[-1]), tiles.places)
 
     def outer(self, x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -196,7 +197,7 @@ def _mosaic_obstacle(device: Any, need: Need) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A grouped product with an empty group, ragged ones, and rows that are in none."""
+    """An expert's products up and down, with an empty group, ragged ones, and rows that are in none."""
 
     kernel: Kernel
     need: Need
@@ -221,9 +222,16 @@ class Trial:
         w = rng.standard_normal((need.groups, need.inputs, need.outputs), np.float32)
 
         def with_kernel(kernel: Kernel) -> Any:
-            return lambda x, w: grouped_matmul(kernel, x, w, jnp.asarray(sizes))
+            product = functools.partial(grouped_matmul, kernel, sizes=jnp.asarray(sizes))
+            return lambda x, up, down: product(product(x, up), down)
 
-        return trials.Case(with_kernel(self.kernel), with_kernel(Tiled(128)), [x, w], narrow=1, dtype=need.dtype)
+        return trials.Case(
+            with_kernel(self.kernel),
+            with_kernel(Tiled(128)),
+            [x, w, w.swapaxes(1, 2)[:, ::-1]],
+            narrow=1,
+            dtype=need.dtype,
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

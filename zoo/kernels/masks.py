@@ -7,6 +7,7 @@ from typing import Any
 PLAIN_BLOCK = 128
 PLAIN_MOST_BLOCKS = 8  # each is compiled on its own
 PLAIN_MOST_WINDOWED_BLOCKS = 16  # a block forms scores that the window hides, in proportion to its size
+PLAIN_LONGEST = 2048  # beyond it, an accelerator falls back to the tiled kernel, whose memory is what was planned
 TILE = 512  # the most queries, and keys, whose scores exist at once in the tiled kernel
 FUSED_TILE = 1024  # the same, where a fused kernel is given a tile at a time
 

@@ -71,12 +71,13 @@ def shared_verdict(trial: Trial, mesh: Mesh) -> Verdict:
 def verdict(trial: Trial, device: Any) -> Verdict:
     case = trial.case(device)
     narrow = [x.astype(case.dtype) if index < case.narrow else x for index, x in enumerate(case.inputs)]
-    with jax.default_matmul_precision("highest"):
-        expected = _both_ways(case.plain, [x.astype(np.float32) for x in narrow], device)
     try:
+        with jax.default_matmul_precision("highest"):
+            expected = _both_ways(case.plain, [x.astype(np.float32) for x in narrow], device)
         got = _both_ways(case.kernel, narrow, device)
     except Exception as error:  # a kernel can be refused by its library, by the compiler or by the device
-        return Verdict(None, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}")
+        first_line = str(error).strip().partition("\n")[0]
+        return Verdict(None, f"{type(error).__name__}: {first_line:.200}")
     errors = [
         np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in zip(got, expected, strict=True)
     ]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from zoo.errors import ZooError
 from zoo.kernels import attention as kernels
-from zoo.kernels.choice import Choice, Need, choose
+from zoo.kernels.choice import PORTABLE, Choice, Need, choose
 from zoo.kernels.masks import CAUSAL, Mask
 from zoo.layers import cache
 from zoo.layers.base import param
@@ -138,7 +138,9 @@ class Attention(nnx.Module):
         return Place(Split(step.positions(x.shape[1]), cuts), Split(step.positions(1) + 1, cuts))
 
     def _on_prompts(self, q: jax.Array, k: jax.Array, v: jax.Array, scoring: Any, place: Place) -> jax.Array:
-        kernel = self._choice(self._local_need(q.shape[1], training=False, packed=True)).attend
+        wanted = self.wanted_kernel if self.wanted_kernel in PORTABLE else "auto"  # prompts come in any length
+        need = self._local_need(q.shape[1], training=False, packed=True)
+        kernel = choose(wanted, shared_layout([self.query.kernel]).mesh, need).attend
         return kernel(q, k, v, (place.positions >= 0).astype(jnp.int32), **scoring)
 
     def choose_kernel(self, seq: int, *, training: bool = True, packed: bool = False) -> tuple[Callable, str]:

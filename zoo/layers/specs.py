@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from zoo.kernels.masks import CAUSAL, Mask, neighbours_suffice, plain_blocks, tile_size
+from zoo.kernels.masks import CAUSAL, PLAIN_LONGEST, Mask, neighbours_suffice, plain_blocks, tile_size
 from zoo.layers.counts import Conditions, Counts
 from zoo.layers.rotary import Rotary
 from zoo.sharding.presets import HEADROOM
@@ -133,7 +133,8 @@ class AttentionSpec:
             return "fused"
         if at.platform == "gpu" and at.itemsize == 2 and block % 2 == 0:
             return "fused"
-        return "tiled" if at.cp > 1 or self.softcap is not None or self.sinks else "plain"
+        is_long = at.platform != "cpu" and at.seq > PLAIN_LONGEST
+        return "tiled" if at.cp > 1 or is_long or self.softcap is not None or self.sinks else "plain"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -177,8 +177,8 @@ class Planner:
 
 
 def takes_least_remat(source: Source, hardware: Hardware) -> bool:
-    """Not where a wrong estimate is likely, as for a model that the user builds, or fatal, as it is on CPU."""
-    return source.remat_is_open and source.build is None and hardware.chip.platform != "cpu"
+    """Not on CPU, where a wrong estimate gets the process killed without a word."""
+    return source.remat_is_open and hardware.chip.platform != "cpu"
 
 
 def choice_flags(row: Row, fields: Mapping[str, Any] | None = None) -> list[str]:
