@@ -39,7 +39,9 @@ def bench(
     """
     asked = BenchOptions.of(options)
     found = find(source, set, asked)
-    presets = chosen([*(chosen(asked.presets) if asked.presets else ()), *([asked.preset] if asked.preset else ())])
+    presets = chosen(asked.presets or asked.preset)
+    if asked.presets and asked.preset:
+        presets += chosen(asked.preset)
     if asked.plot:
         check_plot(asked.plot)
     inputs = found.inputs(asked.seq_len)
@@ -104,7 +106,15 @@ def _time_all(
                 finish(row, {**contender.figures(), **own})
     timed = [contender for contender in programs.values() if contender.rates]
     if len(groups) > 1 and timed:
-        again = enter(timed[0].preset).compile()
-        time_in_turn([again], rounds)
-        for row in rows if again.rates else ():
-            row["drift"] = again.figures()["tokens_per_s"] / timed[0].figures()["tokens_per_s"] - 1
+        drift = _drift(timed[0], enter, rounds)
+        for row in rows:
+            row["drift"] = drift
+
+
+def _drift(first: Contender, enter: Callable[[Any], Contender], rounds: int) -> float | None:
+    try:
+        again = enter(first.preset).compile()
+    except FAILURES:  # the rows are worth more than this figure
+        return None
+    time_in_turn([again], rounds)
+    return None if again.reason else again.figures()["tokens_per_s"] / first.figures()["tokens_per_s"] - 1
