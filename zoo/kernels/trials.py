@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from zoo.runtime.lockstep import exchange
 
-TOLERANCE = 2e-2  # of a result's norm. Rounding to bfloat16 gives a quarter of that.
+TOLERANCE = 2e-2  # of a result's norm. Rounding to bfloat16 gives 3e-3.
 
 
 class Case(NamedTuple):
@@ -74,7 +75,7 @@ def verdict(trial: Trial, device: Any) -> Verdict:
     try:
         with jax.default_matmul_precision("highest"):
             expected = _both_ways(case.plain, [x.astype(np.float32) for x in narrow], device)
-        got = _both_ways(case.kernel, narrow, device)
+        got = _both_ways(case.kernel, narrow, device, right=expected[0])
     except Exception as error:  # a kernel can be refused by its library, by the compiler or by the device
         first_line = str(error).strip().partition("\n")[0]
         return Verdict(None, f"{type(error).__name__}: {first_line:.200}")
@@ -87,10 +88,18 @@ def verdict(trial: Trial, device: Any) -> Verdict:
     return Verdict(worst, None if worst <= TOLERANCE else f"it is off its plain form by {worst:.0%}")
 
 
-def _both_ways(function: Callable[..., jax.Array], inputs: list[np.ndarray], device: Any) -> list[np.ndarray]:
-    @jax.jit
-    def run(*inputs: jax.Array) -> list[jax.Array]:
-        out, back = jax.vjp(function, *inputs)
-        return [out, *back(jax.random.rademacher(jax.random.key(0), out.shape).astype(out.dtype))]
+def _both_ways(
+    function: Callable[..., jax.Array], inputs: list[np.ndarray], device: Any, right: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """The output and the gradients. The output's own gradient leans towards the `right` output, or this one.
 
-    return [np.asarray(x, np.float32) for x in run(*jax.device_put(inputs, device))]
+    With noise alone, the sinks' gradient would be a sum that nearly cancels, and rounding could fail a sound kernel.
+    """
+
+    @jax.jit
+    def run(inputs: list[jax.Array], right: jax.Array | None) -> list[jax.Array]:
+        out, back = jax.vjp(function, *inputs)
+        d_out = jax.random.rademacher(jax.random.key(0), out.shape) + jnp.sign(out if right is None else right)
+        return [out, *back(d_out.astype(out.dtype))]
+
+    return [np.asarray(x, np.float32) for x in run(*jax.device_put((inputs, right), device))]
