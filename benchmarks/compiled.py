@@ -39,6 +39,8 @@ CASES: dict[str, list[tuple[str, str, str, int, int | None, int, dict[str, Any]]
         ("llama-8b", "4xh100-8", "hsdp", 64, 4096, 1, {"remat": "matmuls"}),
         ("qwen3-30b-a3b", "2xh100-8", "fsdp=8,tp=2", 32, 4096, 1, {}),
         ("qwen3-30b-a3b", "4xh100-8", "fsdp=4,ep=8", 64, 4096, 1, {}),
+        ("llama3.2-1b", "h100-8", "fsdp", 64, 4096, 1, {"remat": "none"}),
+        ("moe-small", "h100-8", "ep", 512, 1024, 1, {"remat": "none"}),
         ("deepseek-v3", "32xh200-8", "fsdp=32,ep=8", 256, 4096, 1, {}),
         ("deepseek-v3", "32xh200-8", "fsdp=64,tp=4", 256, 4096, 1, {}),
     ],
