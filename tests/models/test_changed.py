@@ -149,10 +149,13 @@ def test_a_plain_subclass_exports_and_is_planned_like_its_parent(tmp_path):
     zoo.export(tiny(build=Mine), tmp_path)
     assert zoo.load(tmp_path).config.layers == 2
     zoo.register("mine", lambda rngs: Mine(config_of("gpt-small"), rngs))
-    rows = [zoo.plan(name, preset="dp=2,fsdp=4", hardware="v5e-8", microbatches=2)[0] for name in ("gpt-small", "mine")]
-    assert [{key: row[key] for key in ("peak_bytes", "ici_bytes", "estimated_step_s")} for row in rows[:1]] == [
-        {key: row[key] for key in ("peak_bytes", "ici_bytes", "estimated_step_s")} for row in rows[1:]
-    ]
+
+    def planned(name, **options):
+        (row,) = zoo.plan(name, preset="dp=2,fsdp=4", hardware="v5e-8", microbatches=2, **options)
+        return {key: row[key] for key in ("remat", "peak_bytes", "ici_bytes", "estimated_step_s")}
+
+    assert planned("gpt-small", build=Mine) == planned("gpt-small")
+    assert planned("mine") == planned("gpt-small", set={"remat": "matmuls"})  # a factory fixes its own config
 
 
 def by_logprobs(model, batch):
