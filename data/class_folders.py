@@ -6,7 +6,6 @@ from pathlib import Path
 
 from zoo.data import pictures, splits
 from zoo.data.finding import holds_a_run
-from zoo.data.first_rules import splits as first_splits
 from zoo.errors import ZooError, some
 
 Classes = dict[str, list[Path]]
@@ -48,51 +47,37 @@ class Labelled:
     passed_over: list[str]
 
 
-def find(root: Path, by_name: bool, rules: int) -> Labelled:
+def find(root: Path, by_name: bool) -> Labelled:
     others: list[Path] = []
-    tree = _read(root, pictures.FIRST_SUFFIXES if rules == 1 else pictures.SUFFIXES, others)
+    tree = _read(root, others)
     if not tree.folders:
         _refuse_unread_classes(root, [], others)
         raise ZooError(f"{root} holds no class folders with images. Lay them out as {root}/CLASS/IMAGE.png.")
-    if rules == 1:
-        training, validation = _under_first_rules(tree)
-    elif by_name:
+    if by_name:
         training, validation = _by_name(tree.unwrapped())
     else:
         training, validation = tree.unwrapped().folders, []
     parts = {"train": training, "val": validation}
-    in_classes = rules > 1 and by_name and _has_splits_in_classes(tree.unwrapped())
+    in_classes = by_name and _has_splits_in_classes(tree.unwrapped())
     classes = {split: _gathered(folders, in_classes) for split, folders in parts.items()}
     taken = {image for each in classes.values() for images in each.values() for image in images}
-    if rules > 1:
-        _refuse_unread_classes(root, [*training, *validation], others)
+    _refuse_unread_classes(root, [*training, *validation], others)
     places = {split: _places(root, folders, in_classes) for split, folders in parts.items()}
     left = [*others, *(image for image in tree.all_images() if image not in taken)]
     return Labelled(classes["train"], classes["val"], places, _counted(root, left))
 
 
-def _read(path: Path, suffixes: tuple[str, ...], others: list[Path]) -> Folder:
+def _read(path: Path, others: list[Path]) -> Folder:
     images: list[Path] = []
     folders = []
     for entry in sorted(path.iterdir()):
         if entry.name.startswith((".", "__MACOSX")):
             continue
         if not entry.is_dir():
-            (images if entry.suffix.lower() in suffixes else others).append(entry)
+            (images if entry.suffix.lower() in pictures.SUFFIXES else others).append(entry)
         elif not holds_a_run(entry):
-            folders.append(_read(entry, suffixes, others))
+            folders.append(_read(entry, others))
     return Folder(path, images, [folder for folder in folders if folder.images or folder.folders])
-
-
-def _under_first_rules(top: Folder) -> tuple[list[Folder], list[Folder]]:
-    def classes_in(folder: Folder) -> list[Folder]:
-        only_train = [each.name.lower() for each in folder.folders] == ["train"]
-        return classes_in(folder.folders[0]) if only_train else folder.folders
-
-    inside = {folder.name: folder for folder in top.folders}
-    if names := first_splits.of_folders(list(inside)):
-        return classes_in(inside[names[0]]), classes_in(inside[names[1]])
-    return classes_in(top), []
 
 
 def _by_name(top: Folder) -> tuple[list[Folder], list[Folder]]:

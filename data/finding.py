@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zoo.data import splits
-from zoo.data.first_rules import splits as first_splits
 from zoo.data.formats.base import Reading
 from zoo.data.remote import datasets
 from zoo.data.remote.paths import File, Remote, is_url, read_range
@@ -154,8 +153,8 @@ def _joined(name: str, found: list[Files], reading: Reading) -> Files:
     training = [path for files in found for path in files.training]
     validation = [path for files in found for path in files.validation]
     passed_over = tuple(path for files in found for path in files.passed_over)
-    if validation or (passed_over and reading.rules == 1):
-        training = [path for path in training if reading.rules == 1 or path not in validation]
+    if validation:
+        training = [path for path in training if path not in validation]
         return Files(name, (*training, *validation), len(validation), passed_over)
     whole = _split(Found(name, training, training), reading)
     return dataclasses.replace(whole, passed_over=(*passed_over, *whole.passed_over))
@@ -291,8 +290,6 @@ def _split(found: Found, reading: Reading) -> Files:
         held_out = set(stated)
         training = [path for path in files if path not in held_out]
         validation = [path for path in files if path in held_out]
-    elif reading.rules == 1:
-        training, validation = first_splits.of_files(name, files, root)
     elif reading.split_by_name and files:
         training, validation = splits.of_files(name, files, documents=form(files[0]) in ("text", None))
     else:

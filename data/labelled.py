@@ -16,7 +16,6 @@ from zoo.data import class_folders, image_shards, pictures  # pictures asks for 
 from zoo.data.augmenting import Augmentation
 from zoo.data.batches import Batches, check_request
 from zoo.data.finding import Paths
-from zoo.data.formats.base import RULES, check_rules
 from zoo.data.image_rows import ImageRows, Look, TrainingRows
 from zoo.data.image_stores import Images, InFiles, InShards, content
 from zoo.data.remote.addresses import is_local, on_disk
@@ -39,46 +38,42 @@ class ImageSet:
     labels: np.ndarray
     classes: tuple[str, ...]
     held_out: np.ndarray
-    rules: int = RULES
     places: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # of "train" and "val"
     passed_over: Sequence[str] = ()
     note: str = ""
 
     @classmethod
-    def open(
-        cls, source: Paths, split_by_name: bool = True, rules: int = RULES, field: str | None = None
-    ) -> "ImageSet":
-        check_rules(rules)
+    def open(cls, source: Paths, split_by_name: bool = True, field: str | None = None) -> "ImageSet":
         listed: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
         if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
             raise ZooError("Images come from a folder of class folders, from shards, or from an .npz file. No mix.")
         paths, notes = zip(*map(on_disk, listed), strict=True)
-        found = cls._at(some(list(map(str, listed))), paths, split_by_name, rules, field)
+        found = cls._at(some(list(map(str, listed))), paths, split_by_name, field)
         return dataclasses.replace(found, note="; ".join(filter(None, [*notes, found.note])))
 
     @classmethod
-    def _at(cls, name: str, paths: Sequence[Path], split_by_name: bool, rules: int, field: str | None) -> "ImageSet":
+    def _at(cls, name: str, paths: Sequence[Path], split_by_name: bool, field: str | None) -> "ImageSet":
         shards = image_shards.find(paths)
         path = paths[0]
-        if shards and (rules > 1 or len(paths) > 1 or not path.is_dir()):
+        if shards:
             return cls._of_shards(name, shards, split_by_name, field)
         if path.is_dir():
-            found = cls._of_folders(path, split_by_name, rules)
+            found = cls._of_folders(path, split_by_name)
             return found if is_local(name) else dataclasses.replace(found, name=name)
         pixels, labels = _read_npz(path)
         classes = tuple(map(str, range(labels.max() + 1)))
-        return cls(str(path), pixels, labels, classes, _every_tenth(labels), rules, {"train": [path.name]})
+        return cls(str(path), pixels, labels, classes, _every_tenth(labels), {"train": [path.name]})
 
     @classmethod
-    def _of_folders(cls, path: Path, split_by_name: bool, rules: int) -> "ImageSet":
-        found = class_folders.find(path, split_by_name, rules)
+    def _of_folders(cls, path: Path, split_by_name: bool) -> "ImageSet":
+        found = class_folders.find(path, split_by_name)
         classes = tuple(found.training)
         parts = (found.training, found.validation)
         files = [(file, name, index) for index, part in enumerate(parts) for name in part for file in part[name]]
         labels = _numbered([name for _, name, _ in files], classes, f"The validation split of {path}")
         held_out = np.array([index == 1 for *_, index in files]) if found.validation else _every_tenth(labels)
         items = InFiles.of([file for file, *_ in files])
-        return cls(str(path), items, labels, classes, held_out, rules, found.places, found.passed_over)
+        return cls(str(path), items, labels, classes, held_out, found.places, found.passed_over)
 
     @classmethod
     def _of_shards(cls, name: str, shards: Sequence[Path], split_by_name: bool, field: str | None) -> "ImageSet":
@@ -91,7 +86,6 @@ class ImageSet:
             found.labels,
             found.classes,
             held_out,
-            RULES,
             files.names(),
             files.passed_over,
             found.note,
@@ -99,8 +93,6 @@ class ImageSet:
 
     def apart_from(self, validation: "ImageSet") -> "ImageSet":
         """Without the images of `validation`, and without a validation split of its own."""
-        if self.rules == 1:
-            return self
         nothing_left = AllHeldOutError(f"All of {self.name} is validation data too, so nothing is left to train on.")
         if isinstance(self.items, np.ndarray):
             if isinstance(validation.items, np.ndarray) and Path(self.name).samefile(validation.name):
@@ -178,11 +170,10 @@ def images(
     mixup: float = 0.0,
     label_smoothing: float = 0.0,
     stochastic_depth: float = 0.0,
-    rules: int = RULES,
 ) -> Batches:
     """Global batches of uint8 `inputs` and integer `targets`, from class folders, shards or an .npz file.
 
-    `split`, `repeat` and `rules` are as in `text`; "val" is the `val` folder beside a `train` folder, or else every
+    `split` and `repeat` are as in `text`; "val" is the `val` folder beside a `train` folder, or else every
     tenth image. `image_size`, `resize` and `crop_share` default to the fields of the model's config. `field` names a
     shard's label.
 
@@ -205,43 +196,38 @@ def images(
     check_int("processes", processes, least=0)
     if stochastic_depth and layout.lengths.get("layers", 0) < 2:
         raise ZooError("stochastic_depth needs a model with a stack of two layers or more.")
-
-    def under(rules: int) -> Batches:
-        found = source if isinstance(source, ImageSet) else ImageSet.open(source, split_by_name, rules, field)
-        chosen = _checked(found, layout, split, batch_size, repeat)
-        look = Look(crop, flip, **{**(layout.resizing if found.rules > 1 else {}), **asked})
-        rows = ImageRows(found.items, chosen, found.labels[chosen], int(image_size), look)
-        identity = {"corpus": found.fingerprint(chosen), "image_size": rows.size}
-        identity |= {name: value for name, value in vars(look).items() if (name, value) not in USUAL_LOOK.items()}
-        if repeat:
-            classes = layout.lengths.get("classes", len(found.classes))
-            layers = layout.lengths.get("layers", 0)
-            fast = found.rules > 1 and not isinstance(found.items, np.ndarray)
-            rows = TrainingRows(
-                **vars(rows), seed=seed, augmentation=augmentation, classes=classes, layers=layers, fast=fast
-            )
-            identity |= augmentation.stated() | ({"decoding": "fast"} if fast else {})
-        return Batches(
-            [len(chosen)],
-            rows,
-            layout,
-            batch_size,
-            seed if repeat else None,
-            identity,
-            classes=found.classes,
-            threads=min(MOST_THREADS, usable_cores()),
-            processes=processes if repeat else 0,
-            paired=repeat and mixup > 0,
-            unstated=[name for name in (*USUAL_LOOK, *vars(augmentation), "decoding") if name not in identity],
-            rules=found.rules,
+    found = source if isinstance(source, ImageSet) else ImageSet.open(source, split_by_name, field)
+    chosen = _checked(found, layout, split, batch_size, repeat)
+    look = Look(crop, flip, **{**layout.resizing, **asked})
+    rows = ImageRows(found.items, chosen, found.labels[chosen], int(image_size), look)
+    identity = {"corpus": found.fingerprint(chosen), "image_size": rows.size}
+    identity |= {name: value for name, value in vars(look).items() if (name, value) not in USUAL_LOOK.items()}
+    if repeat:
+        classes = layout.lengths.get("classes", len(found.classes))
+        layers = layout.lengths.get("layers", 0)
+        fast = not isinstance(found.items, np.ndarray)
+        rows = TrainingRows(
+            **vars(rows), seed=seed, augmentation=augmentation, classes=classes, layers=layers, fast=fast
         )
-
-    return under(rules).falling_back_on(under)
+        identity |= augmentation.stated() | ({"decoding": "fast"} if fast else {})
+    return Batches(
+        [len(chosen)],
+        rows,
+        layout,
+        batch_size,
+        seed if repeat else None,
+        identity,
+        classes=found.classes,
+        threads=min(MOST_THREADS, usable_cores()),
+        processes=processes if repeat else 0,
+        paired=repeat and mixup > 0,
+        unstated=[name for name in (*USUAL_LOOK, *vars(augmentation), "decoding") if name not in identity],
+    )
 
 
 def _checked(found: ImageSet, layout: Layout, split: str, batch_size: int, repeat: bool) -> np.ndarray:
     """The split's images, if the model can take them."""
-    if repeat and found.rules > 1 and found.labels.min() == found.labels.max():
+    if repeat and found.labels.min() == found.labels.max():
         raise ZooError(
             f"{found.name} has only the class {found.classes[found.labels[0]]!r}, so there is nothing to tell apart. "
             "Give each class a folder or a label of its own."

@@ -23,8 +23,11 @@ except ImportError:  # it has no build for Linux on Arm
     simd = None
 
 HAS_AVIF = "avif" in features.get_supported_modules()
-FIRST_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-SUFFIXES = (*FIRST_SUFFIXES, ".jpe", ".pbm", ".pnm", *([".avif"] if HAS_AVIF else []))
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
+    *([".avif"] if HAS_AVIF else []),
+)
 UNREAD_SUFFIXES = (".avif", ".heic", ".heif", ".jxl", ".jp2", ".dcm", ".svg", ".psd", ".tga", ".dng", ".exr", ".ico")
 # Pillow hands some other formats to outside programs, which a user's file must never reach.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", *(["AVIF"] if HAS_AVIF else []))

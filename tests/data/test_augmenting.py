@@ -179,14 +179,8 @@ def test_a_jpeg_is_decoded_no_smaller_than_it_is_needed(photos, least_side, size
     assert pictures.decode(photos / "0/0.jpg", least_side).size == size
 
 
-def test_new_runs_see_nearly_the_pixels_of_the_first_rules_and_those_keep_their_own(photos):
-    """The expected pixels are Pillow's, from the whole JPEG, with the box and the flip of the first release."""
-    first, today, resumed = (zoo.data.images(photos, layout(), batch_size=27, rules=rules) for rules in (1, 2, 2))
-    with pytest.warns(UserWarning, match="rules=1"):
-        resumed.set_state(first.get_state())
-    pixels = take(first, 1)["inputs"][0]
-    np.testing.assert_array_equal(take(resumed, 1)["inputs"][0], pixels)
-    assert 0 < np.abs(take(today, 1)["inputs"][0].astype(int) - pixels).mean() < 3
+def test_training_sees_nearly_the_pixels_that_pillow_takes_from_the_whole_jpeg(photos):
+    pixels = take(zoo.data.images(photos, layout(), batch_size=27), 1)["inputs"][0][0].astype(int)
     rng = np.random.default_rng([0, 0])
     side = 96 * np.sqrt(rng.uniform(0.7, 1))
     stretch = (4 / 3) ** rng.uniform(-0.5, 0.5)
@@ -195,7 +189,7 @@ def test_new_runs_see_nearly_the_pixels_of_the_first_rules_and_those_keep_their_
     direction = -1 if rng.random() < 0.5 else 1
     box = (*corner, *np.minimum(corner + size, (128, 96)))
     all_images = [Image.open(path).resize((16, 16), Image.Resampling.BILINEAR, box) for path in photos.glob("*/*")]
-    assert any(np.array_equal(np.asarray(image)[:, ::direction], pixels[0]) for image in all_images)
+    assert 0 < min(np.abs(np.asarray(image)[:, ::direction] - pixels).mean() for image in all_images) < 3
 
 
 def test_the_fast_resize_is_within_one_level_of_pillows():

@@ -214,14 +214,6 @@ def test_validation_images_inside_the_data_are_not_trained_on(tmp_path):
         found.apart_from(ImageSet.open(tmp_path / "train"))
 
 
-def test_a_position_under_the_first_rules_goes_on_with_their_classes(tmp_path):
-    write(tmp_path, *pets("Training", "Testing"))
-    before, after = (zoo.data.images(tmp_path, layout("ddp", 1), batch_size=2, rules=rules) for rules in (1, 2))
-    with pytest.warns(UserWarning, match="rules=1"):
-        after.set_state(before.get_state())
-    assert after.classes == ("Testing", "Training")
-
-
 def test_a_timm_mixer_sees_the_crop_of_its_config_and_hands_it_back(tmp_path):
     zoo.export(tiny(name="mixer-nano"), tmp_path / "in")
     config = json.loads((tmp_path / "in/config.json").read_text())

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from chats import write_records, write_tokenizer
+from chats import write_records
 from forms import jsonl, write
-from helpers import abstract, opened
+from helpers import opened
 from jobs import SMALL
 
 import zoo
@@ -92,20 +92,6 @@ def test_data_that_holds_nothing_but_its_validation_or_has_it_built_in_is_refuse
     zoo.data.prepare(source, tmp_path / "out")
     with pytest.raises(zoo.ZooError, match=r"holds .*b\.txt as training data"):
         Mix.open(tmp_path / "out", None, Reading(), validation=source / "b.txt")
-
-
-def test_a_position_under_the_first_rules_goes_on_with_their_splits_and_framing(tmp_path):
-    for name in ("train", "eval"):
-        write(tmp_path / f"c/{name}.jsonl", jsonl([f"{name} {n}" for n in range(40)]))
-    tokenizer = write_tokenizer(tmp_path / "tokenizer", "sentencepiece")
-    options = {"layout": zoo.layout_of(abstract()), "seq_len": 4, "batch_size": 8, "tokenizer": tokenizer}
-    before, after = (zoo.data.text(tmp_path / "c", **options, rules=rules) for rules in (1, 2))
-    next(before)
-    assert before.records != after.records
-    with pytest.warns(UserWarning, match="rules=1"):
-        after.set_state(before.get_state())
-    np.testing.assert_array_equal(next(after)["inputs"], next(before)["inputs"])
-    assert after.get_state() == before.get_state()
 
 
 def run(source, data, out, *more):
