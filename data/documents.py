@@ -10,7 +10,6 @@ from typing import IO, Any
 from zoo.data.chats import preferences
 from zoo.data.chats import records as chat_records
 from zoo.data.finding import form
-from zoo.data.first_rules import fields as first_fields
 from zoo.data.formats import base, binary, json_records, streams, tables
 from zoo.data.formats.base import Broken, Reading, Records
 from zoo.data.remote.paths import File
@@ -56,7 +55,7 @@ class Reader:
                 sample = _sample(records)
             if self._options.pairs and sample and not any(isinstance(x, dict) for _, x in sample):
                 raise ZooError(f"{path} holds plain text. Pairs are records with `prompt`, `chosen` and `rejected`.")
-            if sample or self._options.rules == 1:
+            if sample:
                 return self._form([key for _, x in sample if isinstance(x, dict) for key in x])
         return None
 
@@ -156,7 +155,7 @@ class Reader:
     def _stands_alone(self, field: str, sample: list[dict[Any, Any]]) -> bool:
         """Beside messages, or a larger list or object, the only string is more likely an id or a prompt."""
         nested = [x for record in sample for x in record.values() if isinstance(x, dict | list)]
-        if self._options.rules > 1 and any(isinstance(x, list) and any(map(_is_message, x)) for x in nested):
+        if any(isinstance(x, list) and any(map(_is_message, x)) for x in nested):
             return False
         return sum(len(str(x)) for x in nested) <= sum(len(str(record.get(field))) for record in sample)
 
@@ -164,8 +163,6 @@ class Reader:
         field = self._options.field and _fold(self._options.field)
         if self._options.pairs:
             return preferences.SIDES[0]
-        if self._options.rules == 1:
-            return first_fields.form_of(set(map(_fold, names)), field)
         return chat_records.form_of(map(_fold, names), field)
 
     def _columns(self, names: Sequence[str]) -> list[str] | None:
