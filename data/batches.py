@@ -10,7 +10,7 @@ from typing import Any
 import grain
 import numpy as np
 
-from zoo.data import blocks, history
+from zoo.data import blocks, history, positions
 from zoo.data.batch import Batch
 from zoo.data.order import Shuffled
 from zoo.data.placement import host_rows, host_to_global
@@ -55,12 +55,9 @@ class Batches:
         processes: int = 0,
         paired: bool = False,
         unstated: Sequence[str] = (),
-        rules: int = 1,
         recuts: Sequence[Recut] = (),
         block_sizes: Sequence[int] = (),
     ) -> None:
-        self._rules = rules
-        self._under: Callable[[int], Batches] | None = None
         self.tokenizer = tokenizer
         self.classes = classes
         self.endless = seed is not None
@@ -112,33 +109,29 @@ class Batches:
 
     def get_state(self) -> dict[str, Any]:
         """The number of batches handed out, and what their order depends on."""
-        state = {"step": self._step, **self.identity(), **self._blockwise}
+        state = {"format": positions.FORMAT, "step": self._step, **self.identity(), **self._blockwise}
         if "mix" in state:
             state["shares"] = self._shares  # as given, since the order depends on how they round
         return state if self._origin == history.START else {**state, "origin": self._origin}
 
     def identity(self) -> dict[str, Any]:
         """What a saved position must agree on."""
-        return {**self._identity, **({"rules": self._rules} if self._rules > 1 else {})}
+        return dict(self._identity)
 
     def branch_from(self, state: Mapping[str, Any]) -> list[int | None]:
         """Go on from the position of other batches. Gives the rows that each source has had, or None if it is new."""
-        origin = history.origin_after(state)
+        origin = history.origin_after(positions.migrated(state))
         self._begin(origin)
         self._seek(state["step"])
         stages = (origin["sources"].get(name) for name in history.names(self._identity))
         return [own and sum(stage["taken"] for stage in own) for own in stages]
 
-    def falling_back_on(self, under: "Callable[[int], Batches]") -> "Batches":
-        """`under(rules)` reads the same data by other rules, for a position that was saved under those."""
-        self._under = under
-        return self
-
     def set_state(self, state: Mapping[str, Any]) -> None:
-        rules = state.get("rules", 1)
-        differs = any(state.get(name) != value for name, value in self._expected().items())
-        if self._under and differs and rules != self._rules:
-            self._follow(self._under(rules), state)
+        state = positions.migrated(state)
+        differing = [name for name, value in self._expected().items() if state.get(name) != value]
+        if differing == ["corpus"] and self.endless and state["format"] < positions.FORMAT:
+            self._go_on_as_a_branch(state)
+            return
         for name, value in self._expected().items():
             if state.get(name) != value:
                 raise ZooError(
@@ -191,14 +184,12 @@ class Batches:
             self._dataset = self._dataset.map(functools.partial(_only, np.isin(rows, self._rows)))
         self._origin = origin
 
-    def _follow(self, other: "Batches", state: Mapping[str, Any]) -> None:
-        """Give the batches of `other` from now on, if the position is one of theirs."""
-        other.set_state(state)
-        self.close()
-        vars(self).update({name: value for name, value in vars(other).items() if name not in ("_open", "_under")})
+    def _go_on_as_a_branch(self, state: Mapping[str, Any]) -> None:
+        taken = self.branch_from({"shares": self._shares, **state})
+        what = "It is" if len(taken) == 1 else f"{taken.count(None)} of its {len(taken)} sources are"
         warnings.warn(
-            f"The saved position is under the data rules {self._rules}, so the batches go on with the framing and the "
-            f"splits of those. Pass rules={self._rules} for this run's other splits too.",
+            f"An earlier release read this data as {state['corpus']}, and it now gives {self._identity['corpus']}. "
+            f"{what} read from the start, as in a branch; the weights, the optimizer and the step go on.",
             stacklevel=3,
         )
 

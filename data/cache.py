@@ -11,7 +11,7 @@ import filelock
 
 from zoo.data.building import Job, build
 from zoo.data.finding import form
-from zoo.data.prepared import Prepared
+from zoo.data.prepared import FORMAT, Prepared
 from zoo.data.remote.paths import File, Remote
 from zoo.errors import ZooError
 from zoo.files import cache_dir
@@ -21,14 +21,13 @@ REMEMBER_FROM = 2**26  # bytes; a larger file is hashed again only when its size
 
 def cached(job: Job) -> Prepared:
     hashes = [content_hash(path) for path in job.files.paths]
-    folder = cache_dir() / "tokens" / f"v{job.reading.rules}-{key_of(job, hashes)[:32]}"
+    folder = cache_dir() / "tokens" / f"v{FORMAT}-{key_of(job, hashes)[:32]}"
     return once(folder, job, hashes, replaces=True)
 
 
 def once(folder: Path, job: Job, hashes: list[str], replaces: bool = False) -> Prepared:
     """Of processes that start together, one builds the folder and the others wait for it."""
-    key = key_of(job, hashes)
-    if found := existing(folder, key):
+    if found := existing(folder, job, hashes):
         return found
     partial, lock = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "lock"))
     try:
@@ -36,7 +35,7 @@ def once(folder: Path, job: Job, hashes: list[str], replaces: bool = False) -> P
         with filelock.FileLock(lock), contextlib.ExitStack() as cleanup:
             if not replaces:  # in the cache it stays, so that all who wait do so on one file
                 cleanup.callback(lock.unlink, missing_ok=True)
-            if found := existing(folder, key):
+            if found := existing(folder, job, hashes):
                 return found
             if not replaces and folder.exists() and (folder.is_file() or any(folder.iterdir())):
                 raise ZooError(f"{folder} exists already and will not be overwritten. Choose another --out.")
@@ -44,7 +43,7 @@ def once(folder: Path, job: Job, hashes: list[str], replaces: bool = False) -> P
             for stale in (partial, folder):
                 shutil.rmtree(stale, ignore_errors=True)
             cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
-            build(partial, job, {"key": key, "training_hashes": hashes[: len(job.files.training)]})
+            build(partial, job, {"key": key_of(job, hashes), "training_hashes": hashes[: len(job.files.training)]})
             partial.rename(folder)
     except OSError as error:
         remedy = " Set ZOO_CACHE to a folder with room." if replaces else ""
@@ -52,21 +51,22 @@ def once(folder: Path, job: Job, hashes: list[str], replaces: bool = False) -> P
     return dataclasses.replace(Prepared.open(folder), rebuilt=damaged)
 
 
-def existing(folder: File, key: str) -> Prepared | None:
+def existing(folder: File, job: Job, hashes: list[str]) -> Prepared | None:
+    """The folder that this job has made, with this release or an earlier one."""
     with contextlib.suppress(ZooError):
         found = Prepared.open(folder)
-        if found.manifest["key"] == key:
+        if found.manifest["key"] == key_of(job, hashes, found.manifest["format"]):
             return found
     return None
 
 
-def key_of(job: Job, hashes: list[str]) -> str:
+def key_of(job: Job, hashes: list[str], version: int = FORMAT) -> str:
     """`hashes` are those of the job's files."""
     reading = job.reading
     contents = [[form(path), digest] for path, digest in zip(job.files.paths, hashes, strict=True)]
     facts = [contents, job.files.held_out, job.tokenizer.digest, [reading.field, reading.encoding, reading.skip_broken]]
-    if reading.rules > 1:
-        facts.append(reading.rules)
+    if version > 1:
+        facts.append(version)
     if job.examples:
         facts.append(job.tokenizer.chat_digest)
     if reading.pairs:

@@ -14,7 +14,9 @@ import numpy as np
 from zoo.data.batch import Batch
 from zoo.data.formats.tokens import TokenFile
 from zoo.data.remote.calls import concurrently
-from zoo.data.rows import MOST_HELD_OUT, Given, Rows, origin
+from zoo.data.held_out import Records, Splits, end_of
+from zoo.data.rows import Given, Rows
+from zoo.data.spans import Spans
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 
@@ -22,6 +24,7 @@ SAMPLES = 1024
 SAMPLE_TOKENS = 2**14
 MOST_MAPPED = 256  # each holds a file descriptor
 BLOCK_TOKENS = 2**18  # fetched from a bucket at a time
+MOST_BRIDGED = 2**12  # tokens between two pieces that are still fetched in one request
 MOST_SKIPPED = 8  # windows between two that are still fetched in one request
 
 
@@ -34,7 +37,10 @@ class Piece(NamedTuple):
 
 
 class Corpus:
-    """Its last `held_out` tokens are its own validation split, if it has one. `digest` covers all of them."""
+    """Its last `held_out` tokens are from files that are named for validation. `digest` covers all of them.
+
+    Without those or `records`, its end validates. The `Mix` that opens it splits one that has records.
+    """
 
     def __init__(
         self,
@@ -43,53 +49,61 @@ class Corpus:
         tokenizer: Tokenizer | None,
         *,
         held_out: int = 0,
+        records: Records | None = None,
         digest: str | None = None,
         notes: Sequence[str] = (),
         files: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
-        self.held_out = held_out
+        self.records = records
         self._digest = digest
         self._notes = notes
         self._files = files
         self._parts = parts = [part for part in parts if len(part)]
         self._starts = [0, *itertools.accumulate(map(len, parts))]
-        self._span = range(self._starts[-1])
+        total = self._starts[-1]
+        self.splits = Splits.at(total - held_out, total, "name") if held_out else Splits.at(end_of(total), total, "end")
+        self._spans = self.splits.all
         self._is_remote = any(isinstance(part, TokenFile) and part.is_remote for part in parts)
-        self._fingerprints: dict[range, str] = {}  # by span; its splits share this
+        self._fingerprints: dict[Spans, str] = {}  # its splits share this
         self._mapped = functools.lru_cache(MOST_MAPPED)(
             lambda i: x if isinstance(x := parts[i], np.ndarray) else x.map()
         )
 
     def __len__(self) -> int:
-        return len(self._span)
+        return len(self._spans)
 
     def cut(self, start: int, stop: int) -> np.ndarray:
-        pieces = self._locate(start, stop)
-        views = [self._read(x) if self._is_remote else self._mapped(x.part)[x.first : x.last] for x in pieces]
+        pieces = list(self._locate(start, stop))
+        views = self._read(pieces) if self._is_remote else [self._mapped(x.part)[x.first : x.last] for x in pieces]
         return views[0] if len(views) == 1 else np.concatenate(views, dtype=np.int64, casting="unsafe")
 
+    def with_splits(self, splits: Splits) -> "Corpus":
+        whole = copy.copy(self)
+        whole.splits = splits
+        return whole.split("all")
+
     def split(self, name: str) -> "Corpus":
-        total = len(self)
         part = copy.copy(self)
-        boundary = total - self.held_out if self.held_out else max(total * 9 // 10, total - MOST_HELD_OUT)
-        part._span = self._span[boundary if name == "val" else 0 : boundary if name == "train" else total]
+        part._spans = self.splits[name]
         return part
+
+    def longest(self) -> int:
+        """The row that its longest example needs. Documents run on from row to row."""
+        return 0
+
+    def cuts(self, seq_len: int) -> str | None:
+        return None
 
     def describe(self, seq_len: int) -> str:
         how = " read in blocks" if self._is_remote else ""
-        return ", ".join([self.name, f"{len(self):,} tokens{how}", *self._notes])
+        copies = [f"{self.splits.copies:,} tokens left out as copies of what validates"] * bool(self.splits.copies)
+        return ", ".join([self.name, f"{len(self):,} tokens{how}", *copies, *self._notes])
 
     def describe_split(self, split: str, seq_len: int) -> str:
         counted = "" if split == "val" else "; 100% count in the loss"
-        return f"{len(self.split(split)):,} tokens {origin(self._files, split, bool(self.held_out))}{counted}"
-
-    def without_validation(self) -> "Corpus":
-        part = self.split("train" if self.held_out else "all")
-        part.held_out = 0
-        part._files = self._files and {**self._files, "val": []}
-        return part
+        return f"{len(self.split(split)):,} tokens {self.splits.origin(split, self._files)}{counted}"
 
     def rows(self, split: str, seq_len: int, least: int | None) -> Rows:
         """Windows: only full ones if `least` of them are needed, and otherwise all."""
@@ -130,9 +144,9 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """The length, and a hash of every token of a small corpus or of evenly spaced blocks of a large one."""
-        if self._span not in self._fingerprints:
-            self._fingerprints[self._span] = f"{len(self)} tokens, {self._sample_digest()[:16]}"
-        return self._fingerprints[self._span]
+        if self._spans not in self._fingerprints:
+            self._fingerprints[self._spans] = f"{len(self)} tokens, {self._sample_digest()[:16]}"
+        return self._fingerprints[self._spans]
 
     def _sample_digest(self) -> str:
         total = len(self)
@@ -142,31 +156,47 @@ class Corpus:
         if step == length:  # the samples touch, so larger reads give the same
             step = length = BLOCK_TOKENS
         pieces = [piece for start in range(0, total, step) for piece in self._locate(start, start + length)]
-        for ids in concurrently(self._read, pieces) if self._is_remote else map(self._read, pieces):
+        for ids in self._read(pieces):
             digest.update(ids.astype("<u4").data)
         return digest.hexdigest()
 
-    def _read(self, piece: Piece) -> np.ndarray:
-        part = self._parts[piece.part]
-        return part[piece.first : piece.last] if isinstance(part, np.ndarray) else part.read(piece.first, piece.last)
+    def _read(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
+        """Those that are parted only by a held-out record are read in one request."""
+        runs: list[list[Piece]] = []
+        for piece in pieces:
+            before = runs[-1][-1] if runs else None
+            if before and before.part == piece.part and 0 < piece.first - before.last <= MOST_BRIDGED:
+                runs[-1].append(piece)
+            else:
+                runs.append([piece])
 
-    def _locate(self, start: int, stop: int) -> Iterator[Piece]:
-        start = self._span.start + start
-        stop = min(self._span.start + stop, self._span.stop)
-        part = bisect.bisect_right(self._starts, start) - 1
-        while start < stop:
-            first = self._starts[part]
-            end = min(stop, self._starts[part + 1])
-            yield Piece(part, start - first, end - first)
-            start = end
-            part = part + 1
+        def read(run: list[Piece]) -> list[np.ndarray]:
+            part = self._parts[run[0].part]
+            start, stop = run[0].first, run[-1].last
+            ids = part[start:stop] if isinstance(part, np.ndarray) else part.read(start, stop)
+            return [ids[piece.first - start : piece.last - start] for piece in run]
+
+        return [ids for found in (concurrently if self._is_remote else map)(read, runs) for ids in found]
+
+    def _locate(self, first: int, last: int) -> Iterator[Piece]:
+        for start, stop in self._spans.stretches(first, last):
+            part = bisect.bisect_right(self._starts, start) - 1
+            while start < stop:
+                offset = self._starts[part]
+                end = min(stop, self._starts[part + 1])
+                yield Piece(part, start - offset, end - offset)
+                start = end
+                part = part + 1
 
     def _collate(self, seq_len: int, windows: np.ndarray, weighted: bool) -> Batch:
         """Neighbouring windows share one token, so every token but the first is a target exactly once."""
         is_one_mapped_file = len(self._parts) == 1 and not self._is_remote
         if not weighted and is_one_mapped_file and self._mapped(0).dtype.itemsize <= 2:  # the usual case, all at once
             every = np.lib.stride_tricks.sliding_window_view(self._mapped(0), seq_len + 1)
-            ids = every[self._span.start + windows * seq_len]
+            firsts, lasts = self._spans.places(np.stack([windows, windows + 1]) * seq_len)
+            ids = every[firsts]
+            for row in np.flatnonzero(lasts - firsts > seq_len).tolist():  # a held-out record lies within
+                ids[row] = self.cut(windows[row] * seq_len, (windows[row] + 1) * seq_len + 1)
             return {"inputs": ids[:, :-1].astype(np.int32), "targets": ids[:, 1:].astype(np.int32)}
         tokens = np.zeros((len(windows), seq_len + 1), np.int32)
         lengths = np.zeros((len(windows), 1), np.int32)

@@ -1,6 +1,5 @@
 """Prepared examples as a source of rows: packed, and trained on their answers alone."""
 
-import bisect
 import dataclasses
 import functools
 import hashlib
@@ -11,7 +10,9 @@ import numpy as np
 from zoo.data.batch import Batch
 from zoo.data.packing import Packing
 from zoo.data.prepared import Prepared
-from zoo.data.rows import MOST_HELD_OUT, Given, Rows, origin
+from zoo.data.held_out import MOST_HELD_OUT, Records, Splits
+from zoo.data.rows import Given, Rows
+from zoo.data.spans import Spans
 from zoo.errors import ZooError, counted
 
 BLOCK = 2**16  # examples
@@ -20,21 +21,24 @@ SAMPLE = 4096  # the examples on which the share of learned tokens is counted
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """The first `count` of a prepared folder. The last `held_out` of them are its own validation split.
+    """Those of a prepared folder.
 
     A pair counts as one. It takes the room of its longer side, in both halves of a row of `[2, seq_len]`.
     """
 
     name: str
     prepared: Prepared
-    count: int
-    held_out: int
+    splits: Splits
     notes: Sequence[str] = ()
     files: Mapping[str, Sequence[str]] | None = None
-    _packings: dict[tuple[range, int], Packing] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    _packings: dict[tuple[Spans, int], Packing] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.splits.all)
+
+    @property
+    def records(self) -> Records | None:
+        return self.prepared.records
 
     @property
     def _sides(self) -> int:
@@ -44,106 +48,119 @@ class Examples:
     def _noun(self) -> str:
         return "pairs" if self.prepared.holds_pairs else "examples"
 
-    def without_validation(self) -> "Examples":
-        files = self.files and {**self.files, "val": []}
-        return dataclasses.replace(self, count=self.count - self.held_out, held_out=0, files=files)
+    def with_splits(self, splits: Splits) -> "Examples":
+        return dataclasses.replace(self, splits=splits)
 
     def rows(self, split: str, seq_len: int, least: int | None) -> Rows:
-        span = self._span(split)
-        packing = self._packing(span, seq_len)
+        spans = self.splits[split]
+        packing = self._packing(spans, seq_len)
         if not len(packing):
-            problem = f"The split {split!r} of {self.name} has {len(span)} of its {counted(self.count, self._noun)}"
-            if not span:
-                raise ZooError(f"{problem}. Use more {self._noun}, or give others in --val-data.")
+            problem = f"The split {split!r} of {self.name} has {len(spans)} of its {counted(len(self), self._noun)}"
+            if not len(spans):
+                raise ZooError(f"{problem}. Use more {self._noun} that differ, or give others in --val-data.")
             raise ZooError(f"{problem}, and none with an answer in its first {seq_len} tokens. Use longer sequences.")
-        return self._rows(span, packing, seq_len)
+        return self._rows(spans, packing, seq_len)
 
     def recut(self, split: str, seq_len: int, given: Sequence[Given]) -> Rows:
         """The examples that are in none of the rows `given`, packed anew."""
         if not given:
             return self.rows(split, seq_len, None)
-        span = self._span(split)
-        lengths = np.concatenate(list(self._lengths(span, seq_len)))
+        spans = self.splits[split]
+        lengths = np.concatenate(list(self._lengths(spans, seq_len)))
         for each in given:
             lengths[each.contents()] = 0
-        return self._rows(span, Packing(lambda: iter([lengths]), seq_len), seq_len)
+        return self._rows(spans, Packing(lambda: iter([lengths]), seq_len), seq_len)
 
-    def _rows(self, span: range, packing: Packing, seq_len: int) -> Rows:
+    def _rows(self, spans: Spans, packing: Packing, seq_len: int) -> Rows:
         tokens, learned, bounds = (self.prepared.arrays[name].map() for name in ("tokens", "learned", "bounds"))
-        bounds = bounds[span.start * self._sides :]
         join = _collate_pairs if self.prepared.holds_pairs else collate
-        content = self.prepared.manifest["examples_digest"]
-        digest = hashlib.sha256(f"{content} {span.start} {span.stop}".encode()).hexdigest()
+        edges = np.stack([spans.starts, spans.stops], 1).ravel().tolist()
+        digest = hashlib.sha256(" ".join([self.prepared.manifest["examples_digest"], *map(str, edges)]).encode())
+
+        def examples_in(row: int) -> list[int]:
+            return spans.places(np.array(packing[row])).tolist()
+
         return Rows(
             len(packing),
-            functools.partial(join, tokens, learned, bounds, packing.__getitem__, seq_len),
-            f"{len(span)} {self._noun}, {digest[:16]}",
+            functools.partial(join, tokens, learned, bounds, examples_in, seq_len),
+            f"{len(spans)} {self._noun}, {digest.hexdigest()[:16]}",
             weighted=True,
             contents=lambda rows: np.array([example for row in rows.tolist() for example in packing[row]], np.int64),
         )
 
-    def describe(self, seq_len: int) -> str:
+    def longest(self) -> int:
+        """The row that its longest example needs."""
+        return max(int(positions.max(initial=0)) for positions, _ in self._blocks(self.splits.all))
+
+    def cuts(self, seq_len: int) -> str | None:
+        """In words, what rows of that length lose."""
         cut = 0
         lost = 0
-        for positions, firsts in self._blocks(range(self.count)):
+        for positions, firsts in self._blocks(self.splits.all):
             cut += int((positions > seq_len).sum())
             lost += int((firsts > seq_len).sum())
         left_out = f", {lost:,} of them left out with no answer in that length" if lost else ""
-        size = f"{self.name}, {counted(self.count, self._noun)}, packed; {cut:,} cut to {seq_len} tokens{left_out}"
-        return "; ".join([size, *self.notes])
+        return f"{cut:,} cut to {seq_len} tokens{left_out}" if cut else None
+
+    def describe(self, seq_len: int) -> str:
+        size = f"{self.name}, {counted(len(self), self._noun)}, packed"
+        copies = [f"{self.splits.copies:,} left out as copies of what validates"] * bool(self.splits.copies)
+        return "; ".join([size, self.cuts(seq_len) or f"0 cut to {seq_len} tokens", *copies, *self.notes])
 
     def describe_split(self, split: str, seq_len: int) -> str:
-        span = self._span(split)
-        packing = self._packing(span, seq_len)
-        size = f"{counted(len(span), self._noun)} {origin(self.files, split, bool(self.held_out))}"
+        spans = self.splits[split]
+        packing = self._packing(spans, seq_len)
+        size = f"{counted(len(spans), self._noun)} {self.splits.origin(split, self.files)}"
         if not len(packing):
             return size
         rows = counted(len(packing), "rows")
-        about = "about " if len(span) > SAMPLE else ""
+        about = "about " if len(spans) > SAMPLE else ""
         return (
             f"{size}; {packing.tokens:,} tokens fill {packing.tokens / (len(packing) * seq_len):.1%} of "
-            f"{rows}, and {about}{self._learned_share(span, seq_len):.1%} of them count in the loss"
+            f"{rows}, and {about}{self._learned_share(spans, seq_len):.1%} of them count in the loss"
         )
 
-    def _span(self, split: str) -> range:
-        boundary = self.count - self.held_out
-        if not self.held_out:
-            late = bisect.bisect_left(range(self.count), self._start(self.count) - MOST_HELD_OUT, key=self._start)
-            boundary = max(self.count * 9 // 10, min(self.count - 1, late))
-        return range(boundary if split == "val" else 0, boundary if split == "train" else self.count)
-
-    def _start(self, example: int) -> int:
-        index = example * self._sides
-        return int(self.prepared.arrays["bounds"].read(index, index + 1)[0])
-
-    def _blocks(self, span: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _blocks(self, spans: Spans) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The positions that each would take in a row, one less than its tokens, and its first learned token."""
         sides = self._sides
-        for start in span[::BLOCK]:
-            stop = min(start + BLOCK, span.stop)
+        end = int(spans.stops.max(initial=0))
+        for start in range(0, end, BLOCK):
+            stop = min(start + BLOCK, end)
             positions = np.diff(self.prepared.arrays["bounds"].read(start * sides, stop * sides + 1)) - 1
             firsts = self.prepared.arrays["firsts"].read(start * sides, stop * sides)
-            yield positions.reshape(-1, sides).max(1), firsts.reshape(-1, sides).max(1)
+            own = spans.holds(np.arange(start, stop))
+            yield positions.reshape(-1, sides).max(1)[own], firsts.reshape(-1, sides).max(1)[own]
 
-    def _lengths(self, span: range, seq_len: int) -> Iterator[np.ndarray]:
-        for positions, firsts in self._blocks(span):
+    def _lengths(self, spans: Spans, seq_len: int) -> Iterator[np.ndarray]:
+        for positions, firsts in self._blocks(spans):
             yield np.where(firsts <= seq_len, np.minimum(positions, seq_len), 0)
 
-    def _packing(self, span: range, seq_len: int) -> Packing:
-        if (span, seq_len) not in self._packings:
-            self._packings[span, seq_len] = Packing(functools.partial(self._lengths, span, seq_len), seq_len)
-        return self._packings[span, seq_len]
+    def _packing(self, spans: Spans, seq_len: int) -> Packing:
+        if (spans, seq_len) not in self._packings:
+            self._packings[spans, seq_len] = Packing(functools.partial(self._lengths, spans, seq_len), seq_len)
+        return self._packings[spans, seq_len]
 
-    def _learned_share(self, span: range, seq_len: int) -> float:
+    def _learned_share(self, spans: Spans, seq_len: int) -> float:
         learned = 0
         total = 0
-        for example in span[:: -(-len(span) // SAMPLE)]:
+        for example in spans.places(np.arange(0, len(spans), -(-len(spans) // SAMPLE))).tolist():
             start, stop = self.prepared.arrays["bounds"].read(example * self._sides, example * self._sides + 2).tolist()
             targets = self.prepared.arrays["learned"].read(start + 1, min(stop, start + 1 + seq_len))
             if targets.any():
                 learned += int(targets.sum())
                 total += len(targets)
         return learned / max(1, total)
+
+
+def splits_of(prepared: Prepared) -> Splits:
+    """Those of a folder without hashes: the files that it names for validation, or else its last tenth."""
+    sides = 2 if prepared.holds_pairs else 1
+    count, named = (prepared.manifest[key] // sides for key in ("examples", "validation_examples"))
+    if named:
+        return Splits.at(count - named, count, "name")
+    starts = prepared.arrays["bounds"].map()[::sides]
+    late = int(starts.searchsorted(starts[-1] - MOST_HELD_OUT))
+    return Splits.at(max(count * 9 // 10, min(count - 1, late)), count, "end")
 
 
 def collate(

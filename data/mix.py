@@ -8,30 +8,33 @@ from zoo.data import cache
 from zoo.data.building import Job
 from zoo.data.corpus import Corpus
 from zoo.data.documents import Reader, Tally
-from zoo.data.examples import Examples
+from zoo.data.examples import Examples, splits_of
 from zoo.data.finding import Files, Sources, find_files, weighted
-from zoo.data.first_rules.examples import FirstExamples
-from zoo.data.formats.base import RULES, Reading
+from zoo.data.held_out import Held
+from zoo.data.formats.base import Reading
 from zoo.data.formats.tokens import MOST_COPIED, on_disk, open_tokens
 from zoo.data.prepared import Prepared
 from zoo.data.preparing import fitted
 from zoo.data.remote.calls import concurrently
 from zoo.data.remote.paths import File
 from zoo.data.tokenizer import Tokenizer
-from zoo.errors import ZooError, some
+from zoo.errors import AllHeldOutError, ZooError, some
 from zoo.files import PathLike
 
-Opened = Corpus | Examples | FirstExamples
+Opened = Corpus | Examples
 
 
 @dataclasses.dataclass(frozen=True)
 class Mix:
-    """Opened sources with their weights. `tokenizer` is None for token files whose tokenizer was not named."""
+    """Opened sources with their weights. `tokenizer` is None for token files whose tokenizer was not named.
+
+    If other data is its `validation`, all of the mix trains.
+    """
 
     sources: Sequence[Opened]
     weights: Sequence[float]
     tokenizer: Tokenizer | None
-    rules: int = RULES
+    validation: "Mix | None" = None
 
     @classmethod
     def open(
@@ -45,12 +48,27 @@ class Mix:
         """Without a `tokenizer` it takes that of any prepared data, or else the `default` if there is text.
 
         With other data for `validation`, neither that nor the sources' own validation splits are part of the mix.
+        It raises `AllHeldOutError` if that is the very same data.
         """
-        paths, weights = zip(*weighted(sources), strict=True)
-        apart = _paths_of(validation, reading) if validation and reading.rules > 1 else []
-        found = [find_files(each, reading, apart) for each in paths]
-        if apart:
-            found = [files.without_validation() for files in found]
+        if not validation:
+            return cls._whole(sources, tokenizer, reading, default)._with_own_splits()
+        mix = cls._whole(sources, tokenizer, reading, default, _paths_of(validation, reading))
+        other = cls._whole(validation, mix.tokenizer, reading, "bytes")
+        if other.tokenizer and mix.tokenizer is None:
+            raise ZooError(f"--data holds tokens and {other.name} holds text. Name the tokenizer in --tokenizer.")
+        return mix._apart_from(other)
+
+    @classmethod
+    def _whole(
+        cls,
+        sources: Sources,
+        tokenizer: Tokenizer | None,
+        reading: Reading,
+        default: PathLike,
+        apart: Sequence[File] = (),
+    ) -> "Mix":
+        """Its records are not split yet."""
+        found = _find_apart(sources, reading, apart) if apart else [find_files(x, reading) for x, _ in weighted(sources)]
         ready = {files: Prepared.open(files.paths[0].parent) for files in found if files.kind == "prepared"}
         for files, prepared in ready.items():
             tokenizer = _agreed(files.name, prepared, tokenizer or prepared.tokenizer)
@@ -67,14 +85,31 @@ class Mix:
             if files.kind == "tokens" or tokenizer is None:
                 opened.append(_of_tokens(files, tokenizer))
             elif files in ready:
-                source = _of_prepared(files, ready[files], tokenizer)
-                opened.append(source.without_validation() if apart else source)
-            elif forms[files] and reading.rules == 1 and not reading.pairs:
-                opened.append(FirstExamples.read(files, tokenizer, reading))
+                opened.append(_of_prepared(files, ready[files], tokenizer))
             else:
                 job = Job(files, tokenizer, reading, examples=forms[files] is not None)
                 opened.append(_of_prepared(files, cache.cached(job), tokenizer))
-        return cls(opened, weights, tokenizer, reading.rules)
+        return cls(opened, [weight for _, weight in weighted(sources)], tokenizer)
+
+    def _with_own_splits(self) -> "Mix":
+        """What validates in one source is trained on in none."""
+        held = [source.records and source.records.held_out() for source in self.sources]
+        everywhere = Held.union(filter(None, held))
+        sources = [
+            source.with_splits(source.records.splits(own, everywhere)) if source.records else source
+            for source, own in zip(self.sources, held, strict=True)
+        ]
+        return dataclasses.replace(self, sources=sources)
+
+    def _apart_from(self, validation: "Mix") -> "Mix":
+        held = Held.union(source.records.everything() for source in validation.sources if source.records)
+        sources = []
+        for source in self.sources:
+            splits = source.records.splits(None, held) if source.records else source.splits.without_validation()
+            if not len(splits.train):
+                raise _all_validates(source.name)
+            sources.append(source.with_splits(splits))
+        return dataclasses.replace(self, sources=sources, validation=validation)
 
     @property
     def name(self) -> str:
@@ -95,6 +130,22 @@ class Mix:
             share + source.describe(seq_len) + tokenizer for share, source in zip(shares, self.sources, strict=True)
         ]
 
+    def longest(self) -> int:
+        """The row that the longest example needs, or 0 if there is none."""
+        return max(source.longest() for source in self._with_validation())
+
+    def cuts(self, seq_len: int) -> list[str]:
+        """A warning for each source that loses something in rows of that length."""
+        return [
+            f"{source.name} has {len(source):,} records, with {cuts}. The longest has {source.longest():,}; "
+            "to learn them whole, raise the length, within the model's context."
+            for source in self._with_validation()
+            if (cuts := source.cuts(seq_len))
+        ]
+
+    def _with_validation(self) -> list[Opened]:
+        return [*self.sources, *(self.validation.sources if self.validation else ())]
+
     def describe_split(self, split: str, seq_len: int) -> list[str]:
         return [
             (f"{source.name}: " if len(self.sources) > 1 else "") + source.describe_split(split, seq_len)
@@ -104,6 +155,27 @@ class Mix:
 
 def _paths_of(sources: Sources, reading: Reading) -> list[File]:
     return [path for each, _ in weighted(sources) for path in find_files(each, reading).paths]
+
+
+def _find_apart(sources: Sources, reading: Reading, apart: Sequence[File]) -> list[Files]:
+    """Each source's files for training, less those `apart` and their copies."""
+    found = []
+    emptied = []
+    for paths, _ in weighted(sources):
+        try:
+            found.append(find_files(paths, reading, apart).without_validation())
+        except AllHeldOutError:
+            emptied.append(find_files(paths, reading))
+    if not emptied:
+        return found
+    own = {cache.content_hash(path) for files in emptied for path in files.paths}
+    if found or own != set(map(cache.content_hash, apart)):
+        raise _all_validates(emptied[0].name)
+    raise AllHeldOutError(f"All of {' + '.join(files.name for files in emptied)} is validation data too.")
+
+
+def _all_validates(name: str) -> ZooError:
+    return ZooError(f"All of {name} is in --val-data too, so none of it could be trained on. Take it out of one of them.")
 
 
 def _agreed(name: str, prepared: Prepared, tokenizer: Tokenizer) -> Tokenizer:
@@ -135,7 +207,8 @@ def _check_pairs(files: Files, prepared: Prepared | None, reading: Reading) -> N
 
 
 def _check_apart(name: str, prepared: Prepared, apart: Sequence[File]) -> None:
-    trained_on = set(prepared.manifest.get("training_hashes", ()))
+    """A folder without the hashes of its records cannot leave any out."""
+    trained_on = set() if prepared.records else set(prepared.manifest.get("training_hashes", ()))
     for path in apart if trained_on else ():
         if cache.content_hash(path) in trained_on:
             raise ZooError(f"{name} holds {path} as training data. Prepare it again, with that as --val-data.")
@@ -162,15 +235,13 @@ def _of_prepared(files: Files, prepared: Prepared, tokenizer: Tokenizer) -> Corp
     notes = [*prepared.notes, *_notes(files)]
     names = about.get("files") if files.kind == "prepared" else files.names()
     if prepared.holds_examples:
-        count, held_out = (
-            about[key] // (2 if prepared.holds_pairs else 1) for key in ("examples", "validation_examples")
-        )
-        return Examples(files.name, prepared, count, held_out, notes, names)
+        return Examples(files.name, prepared, splits_of(prepared), notes, names)
     return Corpus(
         files.name,
         [prepared.arrays["tokens"]],
         tokenizer,
         held_out=about["validation_tokens"],
+        records=prepared.records,
         digest=about["digest"],
         notes=notes if prepared.tally == Tally(1) else [str(prepared.tally), *notes],
         files=names,

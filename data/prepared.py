@@ -11,15 +11,17 @@ import numpy as np
 from zoo.data.documents import Tally
 from zoo.data.finding import MANIFEST
 from zoo.data.formats.tokens import MOST_COPIED, TokenFile, on_disk
+from zoo.data.held_out import Records
 from zoo.data.remote.paths import File
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 
-FORMAT = 2
+FORMAT = 3  # it rises with the files, and whenever the same input comes to give other tokens
 TOKENIZER = "tokenizer.zoo"
-# Beside their tokens, examples have whether each token is learned, where each example starts and the last one ends,
-# and the place of each one's first learned token.
-EXAMPLE_TYPES = {"learned": "u1", "bounds": "<i8", "firsts": "<i4"}
+# Where each document or example starts and the last one ends, and the hash of each record.
+RECORD_TYPES = {"bounds": "<i8", "hashes": "<u8"}
+# Whether each token is learned, and the place of each example's first learned token.
+EXAMPLE_TYPES = {"learned": "u1", "firsts": "<i4"}
 REPORT = ("documents", "tokens", "digest", "empty", "broken", "first_broken", "field", "validation_tokens")
 EXAMPLES_REPORT = ("examples", "validation_examples", "learned_tokens")
 SAMPLES = 1024  # the blocks that each start checks; up to 16 million tokens, that is all
@@ -46,8 +48,9 @@ class Prepared:
             if not needed <= set(manifest) or tokenizer.digest != manifest["tokenizer"]:
                 raise ValueError("its manifest does not fit its other files")
             arrays = arrays_in(folder, manifest)
-            if "examples" in manifest or manifest["tokens"] <= MOST_COPIED:  # a row's examples lie far apart
-                arrays = dict(zip(arrays, on_disk(list(arrays.values())), strict=True))
+            in_place = "examples" not in manifest and manifest["tokens"] > MOST_COPIED  # a row's examples lie far apart
+            copied = [name for name in arrays if not (in_place and name == "tokens")]
+            arrays |= dict(zip(copied, on_disk([arrays[name] for name in copied]), strict=True))
             for name, array in arrays.items():
                 if not array.is_remote and not _is_sound(name, array, manifest):
                     raise ValueError(f"{array.path.name} does not match its checksum")
@@ -67,6 +70,14 @@ class Prepared:
         return "pairs" in self.manifest
 
     @property
+    def records(self) -> Records | None:
+        """Formats 1 and 2 have no hashes, so their end validates unless they name a split."""
+        if "records" not in self.manifest:
+            return None
+        form = "examples" if self.holds_examples else "texts" if self.manifest["plain_text"] else "documents"
+        return Records(self.arrays["hashes"], self.arrays["bounds"], self.manifest["validation_records"], form)
+
+    @property
     def tally(self) -> Tally:
         return Tally(*(self.manifest[field.name] for field in dataclasses.fields(Tally)))
 
@@ -74,8 +85,8 @@ class Prepared:
     def notes(self) -> list[str]:
         """What was left out or changed, and what a user would not expect."""
         notes = list(self.manifest.get("notes", ()))
-        if self.manifest.get("rules", 1) == 1 and self.tokenizer.prefix:
-            notes.append("its documents have no beginning-of-text, as under the first data rules")
+        if not self.records:
+            notes.append("prepared by an earlier release, whose tokens and split it keeps")
         if self.rebuilt:
             notes.append("tokenized again, because the cache was damaged")
         return notes
@@ -89,7 +100,9 @@ def arrays_in(folder: File, manifest: dict[str, Any]) -> dict[str, TokenFile]:
     counts = {"tokens": manifest["tokens"]}
     if "examples" in manifest:
         counts |= {"learned": manifest["tokens"], "bounds": manifest["examples"] + 1, "firsts": manifest["examples"]}
-    types = {"tokens": manifest["dtype"], **EXAMPLE_TYPES}
+    if "records" in manifest:
+        counts = {"bounds": manifest["records"] + 1, **counts, "hashes": manifest["records"]}
+    types = {"tokens": manifest["dtype"], **EXAMPLE_TYPES, **RECORD_TYPES}
     return {name: TokenFile.sized(folder / array_file(name), types[name], 0, count) for name, count in counts.items()}
 
 

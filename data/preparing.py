@@ -57,12 +57,6 @@ def prepare(
     bucket = Remote.at(out) if out is not None and is_url(out) else None
     reading = Reading(field, encoding, skip_broken, split_by_name, pairs=pairs)
     tokenizer = adjusted(Tokenizer.load(tokenizer), chat_template, add_tokens)
-    if (
-        out is not None
-        and not (val_data or bucket)
-        and (earlier := _under_first_rules(source, out, tokenizer, reading))
-    ):
-        return _report(earlier, out, None, show)
     files = _files(source, val_data, reading)
     if files.kind == "prepared" and out is None:
         return _report(Prepared.open(files.paths[0].parent), files.name, None, show)
@@ -102,19 +96,6 @@ def _files(source: Paths, val_data: Paths, reading: Reading) -> Files:
     return Files(own.name, (*own.paths, *validation), len(validation), own.passed_over, own.notes)
 
 
-def _under_first_rules(source: Paths, out: PathLike, tokenizer: Tokenizer, reading: Reading) -> Prepared | None:
-    """The folder that the same command made under those rules, which a run may be reading."""
-    folder = Path(out).expanduser()
-    if not (folder / MANIFEST).is_file():
-        return None
-    with contextlib.suppress(ZooError):
-        if Prepared.open(folder).manifest["format"] == 1:
-            reading = dataclasses.replace(reading, rules=1)
-            job = Job(find_files(source, reading), tokenizer, reading, examples=False)
-            return cache.existing(folder, cache.key_of(job, [cache.content_hash(path) for path in job.files.paths]))
-    return None
-
-
 def _report(prepared: Prepared, out: PathLike, files: Files | None, show: int) -> dict[str, Any]:
     manifest = prepared.manifest
     report = {name: manifest[name] for name in ("pairs", *EXAMPLES_REPORT, *REPORT, "files") if name in manifest}
@@ -136,7 +117,7 @@ def _first(job: Job, count: int) -> list[framing.Example]:
         return framing.examples(job.tokenizer, list(itertools.islice(texts, count)))
     documents = (blocks for path in job.files.paths for blocks in reader.documents(path))
     starts = [next(iter(blocks))[: SHOWN_TOKENS * 100] for blocks in itertools.islice(documents, count)]
-    return [_all_learned(next(tokenize([[start]], job.tokenizer, job.reading.rules))) for start in starts]
+    return [_all_learned(next(tokenize([[start]], job.tokenizer)).ids) for start in starts]
 
 
 def _stored(prepared: Prepared) -> Iterator[framing.Example]:

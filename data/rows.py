@@ -1,15 +1,12 @@
 """What a source of text gives the batches: numbered rows."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from zoo.data.batch import Batch
-from zoo.errors import some
-
-MOST_HELD_OUT = 2**21  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +49,3 @@ def collate(sources: Sequence[Rows], numbers: np.ndarray, places: list[int]) -> 
             batch.setdefault(name, np.zeros((len(numbers), *x.shape[1:]), x.dtype))[own] = x
         start += rows.count
     return batch
-
-
-def origin(files: Mapping[str, Sequence[str]] | None, split: str, has_own_splits: bool) -> str:
-    """In words, where a split comes from. `files` has the names of the "train" and "val" files, if they are known."""
-    if not files:
-        return "from its end" if split == "val" else "from its start"
-    if split == "all":
-        return f"from {some([*files['train'], *files['val']])}"
-    if has_own_splits:
-        return f"from {some(files[split])}"
-    return f"from the {'end' if split == 'val' else 'start'} of {some(files['train'])}"

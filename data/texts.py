@@ -1,11 +1,12 @@
 """Batches for next-token prediction, from any form of text, tokens or examples, or a mix of them."""
 
 import functools
+import warnings
 
 from zoo.data import blocks, rows
 from zoo.data.batches import Batches, check_request
 from zoo.data.finding import Sources
-from zoo.data.formats.base import RULES, Reading
+from zoo.data.formats.base import Reading
 from zoo.data.mix import Mix
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, check_int
@@ -27,15 +28,13 @@ def text(
     encoding: str | None = None,
     skip_broken: bool = False,
     split_by_name: bool = True,
-    rules: int = RULES,
     pairs: bool = False,
 ) -> Batches:
     """Global batches of `inputs` and `targets` from files, folders or globs, or a `{source: weight}` mix of them.
 
-    `tokenizer` defaults to the model's, or bytes. `split` is "val" (the data's own, or its last 10%), "train" or "all".
+    `tokenizer` defaults to the model's, or bytes. `split` is "val" (the data's own, or a tenth), "train" or "all".
     With `repeat`, the default except for "val", the batches are shuffled and endless; without, each target comes once.
-    `rules=1` reads the data as the first release did, for a run that began with it. With `pairs` the records have a
-    `chosen` and a `rejected` answer, and each array is `[batch, 2, seq_len]`.
+    With `pairs` the records have a `chosen` and a `rejected` answer, and each array is `[batch, 2, seq_len]`.
     """
     check_request(layout, batch_size, split)
     check_int("seq_len", seq_len)
@@ -43,12 +42,11 @@ def text(
     if isinstance(source, Mix):
         return _batches(source, layout, seq_len, batch_size, split, seed, repeat)
     tokenizer = chosen_tokenizer(tokenizer, layout.tokenizer)
-
-    def under(rules: int) -> Batches:
-        mix = Mix.open(source, tokenizer, Reading(field, encoding, skip_broken, split_by_name, rules, pairs))
-        return _batches(mix, layout, seq_len, batch_size, split, seed, repeat)
-
-    return under(rules).falling_back_on(under)
+    mix = Mix.open(source, tokenizer, Reading(field, encoding, skip_broken, split_by_name, pairs))
+    batches = _batches(mix, layout, seq_len, batch_size, split, seed, repeat)
+    for cuts in mix.cuts(seq_len):
+        warnings.warn(cuts, stacklevel=2)
+    return batches
 
 
 def _batches(
@@ -69,7 +67,6 @@ def _batches(
         shares=source.weights,
         tokenizer=source.tokenizer,
         threads=blocks.BATCHES_AHEAD if any(part.block for part in parts) else 0,
-        rules=source.rules,
         recuts=[functools.partial(each.recut, split) for each in source.sources],
         block_sizes=[part.block for part in parts],
     )

@@ -31,21 +31,34 @@ class Piece(NamedTuple):
     is_last: bool
 
 
+class Tokens(NamedTuple):
+    """A stretch of the documents' tokens, and the places in it at which a document ends."""
+
+    ids: np.ndarray
+    ends: list[int]
+
+
 Text = TypeVar("Text", Piece, Marked)
 Result = TypeVar("Result")
 
 
-def tokenize(documents: Iterable[Iterable[str]], tokenizer: Tokenizer, rules: int) -> Iterator[np.ndarray]:
-    """The documents between their special tokens. Under the first `rules`, that is end-of-text alone."""
+def tokenize(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterator[Tokens]:
+    """The documents between their special tokens."""
     end = np.array([tokenizer.eot], np.int32)
 
-    def encode(batch: list[Piece]) -> np.ndarray:
+    def encode(batch: list[Piece]) -> Tokens:
         parts = []
+        ends = []
+        count = 0
         for piece, ids in zip(batch, tokenizer.encode_batch([piece.text for piece in batch]), strict=True):
-            parts.append(framing.begun(tokenizer, ids) if piece.is_first and rules > 1 else ids)
-            if piece.is_last and not (rules > 1 and framing.is_ended(tokenizer, piece.text, ids)):
+            parts.append(framing.begun(tokenizer, ids) if piece.is_first else ids)
+            count += len(parts[-1])
+            if piece.is_last and not framing.is_ended(tokenizer, piece.text, ids):
                 parts.append(end)
-        return np.concatenate(parts)
+                count += 1
+            if piece.is_last:
+                ends.append(count)
+        return Tokens(np.concatenate(parts), ends)
 
     return _ahead(encode, _batches(_placed(documents, tokenizer)))
 

@@ -22,7 +22,7 @@ UNFINISHED = ".unfinished"
 @contextlib.contextmanager
 def once(folder: Remote, job: Job, hashes: list[str]) -> Iterator[Prepared]:
     """Gives the folder as it was built, so it is not fetched back. The same command again finds it in the bucket."""
-    if found := cache.existing(folder, cache.key_of(job, hashes)):
+    if found := cache.existing(folder, job, hashes):
         yield found
         return
     names = {path.name for path in folder.iterdir()}

@@ -9,7 +9,6 @@ from zoo.errors import ZooError
 
 MOST_CHARACTERS = 2**26  # of one record
 MOST_NESTING = 200
-RULES = 2  # of splits, framing and packing. A run keeps those that it began with; first_rules/ has the earlier ones.
 
 Records = Iterator[tuple[int, Any]]  # each with the number of its line, or of its row in a binary file
 
@@ -20,11 +19,9 @@ class Reading:
     encoding: str | None = None
     skip_broken: bool = False
     split_by_name: bool = True
-    rules: int = RULES
     pairs: bool = False  # of a chosen and a rejected answer
 
     def __post_init__(self) -> None:
-        check_rules(self.rules)
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except (LookupError, TypeError):
@@ -36,11 +33,6 @@ class Broken:
     """Stands in for a record that cannot be used, where the next ones can."""
 
     reason: str
-
-
-def check_rules(rules: int) -> None:
-    if rules not in range(1, RULES + 1):
-        raise ZooError(f"This release knows the data rules up to {RULES}, not {rules!r}. Upgrade nnx-zoo.")
 
 
 def too_large(where: str) -> ZooError:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,14 +15,13 @@ from zoo.commands.auto import abstract
 from zoo.commands.loading import find, picking
 from zoo.commands.options import EvalOptions, TrainOptions
 from zoo.commands.train.feeds import Feed, open_feed
-from zoo.commands.train.folder import run_of
 from zoo.commands.train.handed import is_loader, own_loss
 from zoo.commands.train.recipes import FINE_TUNING_LENGTH
+from zoo.commands.train.record import Record
 from zoo.commands.train.run_data import as_batches
 from zoo.data.batch import Batch
 from zoo.data.batches import Batches
 from zoo.data.foreign import CORPUS, ForeignBatches
-from zoo.data.formats.base import RULES
 from zoo.data.texts import chosen_tokenizer
 from zoo.errors import ZooError
 from zoo.runtime.compilation import compilation_cache
@@ -56,7 +56,9 @@ def evaluate(
         return _on_loader(found, model, asked, loader, loss)
     with together():
         feed, batches, split = _open(found, layout_of(model), asked)
-    notes = feed.notes
+    for cuts in feed.cuts():
+        warnings.warn(cuts, stacklevel=2)
+    notes = feed.summary()
     rows: Iterable[Batch] = batches
     if batches.peek()["inputs"].ndim == 3 and not loss:
         notes = [*notes, "of each pair, the chosen answer"]
@@ -121,54 +123,72 @@ def _means(source: Source, model: Any, asked: EvalOptions, batches: Iterable[Bat
 def _open(source: Source, layout: Layout, asked: EvalOptions) -> tuple[Feed, Batches, str]:
     run = None
     with contextlib.suppress(*([ZooError] if asked.data else [])):  # then it only gives the default length
-        run = run_of(source.checkpoint)
-    split, reading = _what_to_read(source, asked, run)
-    if not reading["seq_len"] and getattr(source.config, "seq_len", 0) > FINE_TUNING_LENGTH:
-        reading["seq_len"] = FINE_TUNING_LENGTH
-    usual = dataclasses.replace(source.recipe, batch_size=min(source.recipe.batch_size, USUAL_BATCH))
+        run = Record.of_run(source.checkpoint)
+    split, options = _what_to_read(source, asked, run)
+    is_open = options.seq_len is None
+    if is_open and getattr(source.config, "seq_len", 0) > FINE_TUNING_LENGTH:
+        options = dataclasses.replace(options, seq_len=FINE_TUNING_LENGTH)
+    feed = open_feed(source, options, None)
+    rows = min(source.recipe.batch_size, USUAL_BATCH)
+    if (is_open or (asked.data and not asked.seq_len)) and (longer := feed.longer_rows()):
+        rows = max(1, rows * (feed.inputs.seq_len or 0) // longer[0])
+        feed = feed.at_length(longer[0])
+    usual = dataclasses.replace(source.recipe, batch_size=rows)
     batch_size = asked.batch_size or usual.batch_for(layout.replicas * asked.microbatches)
-    rules = run["identity"].get("rules", 1) if run and not asked.data else RULES
-    feed = open_feed(source, TrainOptions(tokenizer=asked.tokenizer, **reading), None, rules)
     batches = feed.once(layout, batch_size, split)
     if run and not (asked.data or asked.field or asked.encoding or asked.skip_broken or asked.tokenizer):
         for part, expected in _fingerprints(run, split).items():
             now = (batches if part == split else feed.once(layout, batch_size, part)).get_state()["corpus"]
-            if now != expected:
-                raise ZooError(
-                    f"The data of {source.name} has changed since the run: it was {expected}, and is {now}. "
-                    "Its splits are no longer the run's. Restore it, or name what to evaluate on with --data."
-                )
-    if run and run["options"].get("loss"):
-        note = f"the run had its own loss, {run['options']['loss']}, which counts here only if it is given again"
+            _check_unchanged(source, run, expected, now)
+    if run and run.options.loss:
+        note = f"the run had its own loss, {run.options.loss}, which counts here only if it is given again"
         feed = dataclasses.replace(feed, notes=[*feed.notes, note])
     return feed, batches, split
 
 
-def _fingerprints(run: Mapping[str, Any], split: str) -> dict[str, str]:
+def _check_unchanged(source: Source, run: Record, was: str, now: str) -> None:
+    if now != was and run.is_of_earlier_release:
+        warnings.warn(
+            f"An earlier release read the data of {source.name} as {was}, and it now gives {now}. The run may have "
+            "been trained on some of what validates now. Its own val_loss is in its metrics.jsonl.",
+            stacklevel=4,
+        )
+    elif now != was:
+        raise ZooError(
+            f"The data of {source.name} has changed since the run: it was {was}, and is {now}. "
+            "Its splits are no longer the run's. Restore it, or name what to evaluate on with --data."
+        )
+
+
+def _fingerprints(run: Record, split: str) -> dict[str, str]:
     """What the run saw in each split of the data that is about to be read."""
-    both = {"train": run["identity"]["corpus"], "val": run["identity"]["validation"]}
-    if run["options"]["val_data"] and split == "all":
+    both = {"train": run.identity["corpus"], "val": run.identity["validation"]}
+    if run.options.val_data and split == "all":
         return {"all": both["val"]}
     return both if split == "all" else {split: both[split]}
 
 
-def _what_to_read(source: Source, asked: EvalOptions, config: Any) -> tuple[str, dict[str, Any]]:
-    """The split, and the options that say what to read and how. `config` is the run's, if there is one."""
-    run = config and config["options"]
-    options = {name: getattr(asked, name) for name in ("data", "seq_len", "field", "encoding", "skip_broken")}
-    options["split_by_name"] = asked.split_by_name
-    options["objective"] = "dpo" if asked.pairs else TrainOptions.objective
+def _what_to_read(source: Source, asked: EvalOptions, run: Record | None) -> tuple[str, TrainOptions]:
+    """The split, and the options that say what to read and how."""
+    given = {name: getattr(asked, name) for name in ("data", "seq_len", "field", "encoding", "skip_broken")}
+    objective = "dpo" if asked.pairs else TrainOptions.objective
+    options = TrainOptions(**given, split_by_name=asked.split_by_name, tokenizer=asked.tokenizer, objective=objective)
     if asked.data:
-        return asked.split or "all", {**options, "seq_len": asked.seq_len or (run and run["seq_len"])}
+        seq_len = asked.seq_len or (run.options.seq_len if run else None)
+        return asked.split or "all", dataclasses.replace(options, seq_len=seq_len)
     if not run:
         raise ZooError(f"{source.name} is not a run of `zoo train`, so it has no data of its own. Add --data.")
-    if not run["val_data"] and (config.get("own_data") or config["identity"]["validation"] == CORPUS):
+    own = run.options
+    if not own.val_data and (run.own_data or run.identity["validation"] == CORPUS):
         raise ZooError(f"{source.name} had a loader of its user's, which a run folder cannot hold. Add --data.")
-    options = {name: value or run[name] for name, value in options.items() if name != "split_by_name"}
-    options["split_by_name"] = asked.split_by_name and run.get("split_by_name", True)
-    options["objective"] = "dpo" if run.get("objective") == "dpo" else TrainOptions.objective
-    if not run["val_data"]:
+    options = dataclasses.replace(
+        options,
+        **{name: value or getattr(own, name) for name, value in given.items()},
+        split_by_name=asked.split_by_name and own.split_by_name,
+        objective="dpo" if own.objective == "dpo" else TrainOptions.objective,
+    )
+    if not own.val_data:
         return asked.split or "val", options
     if asked.split == "train":
-        return "train", {**options, "val_data": run["val_data"]}
-    return "all", {**options, "data": run["val_data"]}  # so the training data need not be there
+        return "train", dataclasses.replace(options, val_data=own.val_data)
+    return "all", dataclasses.replace(options, data=own.val_data)  # so the training data need not be there

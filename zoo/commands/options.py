@@ -26,7 +26,7 @@ class StepOptions(Options):
     batch_size: int | None = None
     """Sequences or images in the global batch. Default: the model's, rounded up to fit the devices."""
     seq_len: int | None = None
-    """Tokens in a sequence. Default: the model's context."""
+    """Tokens in a sequence. Default: the model's context; to fine-tune, 1,024 or what holds the longest example."""
     microbatches: int = 1
     """Split each batch into this many parts and add up their gradients."""
     checkpoint: str | None = None
@@ -191,10 +191,10 @@ class TrainOptions(ReadOptions, UpdateOptions):
     """Decode training images in this many processes on each host. Default: in up to 16 threads."""
     seed: int = 0
     """Sets the initial weights, the data order and dropout."""
-    eval_every: int = 500
-    """Steps between validations; 0 validates at the last step only."""
-    save_every: int = 500
-    """Steps between checkpoints; 0 saves at the last step only."""
+    eval_every: int | None = None
+    """Steps between validations; 0 validates at the last step only. Default: a tenth of the steps, from 5 to 500."""
+    save_every: int | None = None
+    """Steps between checkpoints; 0 saves at the last step only. Default: a tenth of the steps, from 5 to 500."""
     keep: int = 3
     """How many of the latest checkpoints stay, beside the best by validation; 0 keeps all."""
     max_skipped: int = 10
@@ -238,7 +238,7 @@ class EvalOptions(ReadOptions, StepOptions):
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
     seq_len: int | None = None
-    """Tokens in a sequence. Default: the run's, or the model's context up to 1,024."""
+    """Tokens in a sequence. Default: the run's, or 1,024 or what holds the longest example, within the context."""
     microbatches: int = 1
     """Split each batch into this many parts."""
     pairs: bool = False

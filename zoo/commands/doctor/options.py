@@ -13,6 +13,8 @@ class DoctorOptions(ReadOptions):
     """Data to open on every host, as for `zoo train`. Text is tokenized into the cache that training uses."""
     val_data: tuple[str, ...] = ()
     """Validation data, likewise."""
+    objective: str = "cross_entropy"
+    """As for `zoo train`: with `dpo`, the data is pairs."""
     tokenizer: str | None = None
     """`bytes`, a Hugging Face name or a tokenizer.json. Default: the model's."""
     chat_template: str | None = None

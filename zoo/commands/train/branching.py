@@ -6,14 +6,13 @@ from typing import Any
 
 from zoo.checkpoints.reader import Checkpoint
 from zoo.commands.options import TrainOptions
-from zoo.commands.train.folder import run_of
 from zoo.commands.train.handed import Handed
+from zoo.commands.train.record import Lineage, Record
 from zoo.commands.train.schedules import Schedule
 from zoo.data import history
 from zoo.data.batches import Batches
 from zoo.data.finding import weighted
 from zoo.data.foreign import ForeignBatches
-from zoo.data.formats.base import RULES
 from zoo.errors import ZooError
 from zoo.sources.lookup import SourceLike, is_untrained, open_weights
 from zoo.sources.source import Source
@@ -21,10 +20,10 @@ from zoo.sources.source import Source
 
 @dataclasses.dataclass(frozen=True)
 class Parent:
-    """`run` is the config of its run as of that step. A checkpoint of a `Trainer` has none."""
+    """`run` is the record of its run as of that step. A checkpoint of a `Trainer` has none."""
 
     checkpoint: Checkpoint
-    run: dict[str, Any] | None
+    run: Record | None
 
     @classmethod
     def find(cls, name: SourceLike, options: TrainOptions) -> "Parent":
@@ -35,35 +34,31 @@ class Parent:
                 f"--branch goes on from an optimizer and a step, and {address or name} holds none. Give a run or one "
                 "of its checkpoints, or leave out --branch to fine-tune."
             )
-        return cls(saved, saved.meta.get("run") or run_of(saved))
+        return cls(saved, Record.of_step(saved))
 
     @property
     def step(self) -> int:
         return self.checkpoint.meta["step"]
 
-    @property
-    def rules(self) -> int:
-        return self._position.get("rules", 1) if _is_ours(self._position) else RULES
-
-    def options(self) -> dict[str, Any]:
+    def options(self) -> TrainOptions:
         """Its run's, or those that its position tells."""
         if self.run:
-            return self.run["options"]
+            return self.run.options
         names = ("batch_size", "seq_len", "seed") if _is_ours(self._position) else ()
-        return {name: self._position.get(name) for name in names}
+        return TrainOptions.of({name: self._position.get(name) for name in names})
 
     def check(self, stated: Mapping[str, Any], handed: Handed) -> None:
         """What a run folder cannot hold must be given again, or a default would take its place."""
         options = self.options()
         lacking = {
-            "data": (not self.run or self.run.get("own_data")) and not (stated.get("data") or handed.data is not None),
-            "loss": options.get("loss") and not (handed.loss or stated.get("objective")),
-            "optimizer": ":" in options.get("optimizer", "") and not (handed.optimizer or stated.get("optimizer")),
+            "data": (not self.run or self.run.own_data) and not (stated.get("data") or handed.data is not None),
+            "loss": options.loss and not (handed.loss or stated.get("objective")),
+            "optimizer": ":" in options.optimizer and not (handed.optimizer or stated.get("optimizer")),
         }
         counts = sum(name.endswith("count") for name in self.checkpoint.meta["shapes"].get("optimizer", ()))
         if not self.run and counts < 2:  # Adam's own, and a schedule's
             lacking["optimizer"] = handed.optimizer is None
-        if "seed" in stated and stated["seed"] != options.get("seed", stated["seed"]):
+        if (self.run or _is_ours(self._position)) and stated.get("seed", options.seed) != options.seed:
             raise ZooError(
                 "A branch goes on with its parent's order of the data and its dropout, so it keeps its seed."
             )
@@ -78,11 +73,11 @@ class Parent:
             raise ZooError(f"A branch counts its steps on from its parent's {self.step}. Give --steps above that.")
 
     def schedule(self, options: TrainOptions) -> Schedule:
-        """The parent's, under these options. A new kind or warm-up, or a line to a new end, begins at the branch."""
+        """The parent's, under these options. A new kind, a warm-up, or a line to a new end begins at the branch."""
         steps = options.steps or 0
         self.check_steps(steps)
         own = self._schedule()
-        if own and own.kind == options.schedule and options.warmup in (None, own.warmup):
+        if own and own.kind == options.schedule and options.warmup is None:
             changed = dataclasses.replace(own, peak=options.lr or own.peak, steps=steps, cooldown=options.cooldown)
             if own.kind != "linear" or changed == own:
                 return changed
@@ -91,18 +86,13 @@ class Parent:
             raise ZooError(f"The rate at step {self.step} is {'unknown' if peak is None else 0}. Give the branch --lr.")
         return Schedule(options.schedule, peak, options.warmup or 0, steps, options.cooldown, self.step)
 
-    def record(self) -> dict[str, Any]:
-        """For the branch's config. `seen` counts tokens or images."""
+    def lineage(self) -> Lineage:
         shape = self.options()
-        sides = 2 if shape.get("objective") == "dpo" else 1
-        per_step = sides * (shape.get("batch_size") or 0) * (shape.get("seq_len") or 1)
-        before = (self.run or {}).get("parent") or {"step": 0, "seen": 0}
-        return {
-            "checkpoint": self.checkpoint.address,
-            "step": self.step,
-            "seen": before["seen"] + (self.step - before["step"]) * per_step,
-            "lr": self._rate(),
-        }
+        sides = 2 if shape.objective == "dpo" else 1
+        per_step = sides * (shape.batch_size or 0) * (shape.seq_len or 1)
+        before = self.run.parent if self.run else None
+        seen = before.seen + (self.step - before.step) * per_step if before else self.step * per_step
+        return Lineage(self.checkpoint.address, self.step, seen, self._rate())
 
     def hand_on(self, batches: Batches | ForeignBatches, names: list[str], is_named: bool) -> list[str]:
         """Put `batches` at the parent's place, and say what each of the sources with these `names` does.
@@ -116,9 +106,9 @@ class Parent:
         if isinstance(batches, ForeignBatches) or not _is_ours(position):
             return ["the checkpoint holds no place in this data, so it is read from its start"]
         if "mix" in position and "shares" not in position and self.run:
-            position["shares"] = [weight for _, weight in weighted(self.run["options"]["data"])]
+            position["shares"] = [weight for _, weight in weighted(self.run.options.data)]
         taken = batches.branch_from(position)
-        if None in taken and not is_named:
+        if None in taken and not is_named and not (self.run and self.run.is_of_earlier_release):
             raise ZooError(
                 "The parent's training data has changed, or is split anew by --val-data, so the branch would start it "
                 "again. To accept that, name it in --data."
@@ -136,10 +126,10 @@ class Parent:
         return position if isinstance(position, Mapping) else {}
 
     def _schedule(self) -> Schedule | None:
-        if not self.run or self.run.get("own_rate"):
+        if not self.run or self.run.own_rate:
             return None
-        settings = (self.run["options"][name] for name in ("schedule", "lr", "warmup", "steps", "cooldown"))
-        return dataclasses.replace(Schedule(*settings), start=self.run.get("schedule_start", 0))
+        settings = (getattr(self.run.options, name) for name in ("schedule", "lr", "warmup", "steps", "cooldown"))
+        return dataclasses.replace(Schedule(*settings), start=self.run.schedule_start)
 
     def _rate(self) -> float | None:
         own = self._schedule()

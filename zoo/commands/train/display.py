@@ -45,13 +45,13 @@ def summary(setup: Setup, trainer: Trainer, packed: bool) -> list[tuple[str, str
             {path: x for path, x in values(model).items() if path not in trainer._frozen}
         )
     held = {"weights": weights, "optimizer": optimizer, **beside}
-    parent = setup.record.get("parent")
+    parent = setup.record.parent
     lines = [
-        ("model", f"{setup.record['source']}, {layout.parameters:,} parameters, {layout.dtype} compute"),
+        ("model", f"{setup.record.source}, {layout.parameters:,} parameters, {layout.dtype} compute"),
         *([("weights", f"from {saved.taken(model)}")] if isinstance(saved, PlainCheckpoint) else []),
         *(("weights", note) for note in (*setup.source.import_notes(), *setup.source.fit(model).notes(model))),
         *([("trained", share)] if trained < layout.parameters else []),
-        *([("branch", f"of {parent['checkpoint']}, with its optimizer")] if parent else []),
+        *([("branch", f"of {parent.checkpoint}, with its optimizer")] if parent else []),
         *(("objective", text) for text in setup.objective.describe(setup.source)),
         *([("loss", options.loss)] if options.loss else []),
         *([("auto", setup.reason)] if setup.reason else []),
@@ -67,7 +67,7 @@ def summary(setup: Setup, trainer: Trainer, packed: bool) -> list[tuple[str, str
         ),
         *([("pipeline", _pipeline(layout, options.microbatches))] if layout.size("pp") > 1 else []),
         *(model.describe(options.seq_len, packed) if isinstance(model, Model) else {}).items(),
-        *([("remat", "the least that is expected to fit")] if setup.record.get("fitted_remat") else []),
+        *([("remat", "the least that is expected to fit")] if setup.record.fitted_remat else []),
         *(("data", note) for note in setup.data.notes),
         ("optimizer", _optimizer(setup)),
         *([("hooks", ", ".join(options.hooks))] if options.hooks else []),
@@ -85,9 +85,9 @@ def _optimizer(setup: Setup) -> str:
         return f"{name}, with its own rate, for {schedule.steps} steps"
     peak = f"peak rate {schedule.peak:.4g} after {schedule.start + schedule.warmup} of {schedule.steps} steps"
     text = f"{name}, {peak}, on a {schedule.kind} schedule"
-    parent = setup.record.get("parent")
-    if parent and parent["lr"] is not None:
-        text += f"; at the branch {schedule.at(parent['step']):.3g}, where the parent had {parent['lr']:.3g}"
+    parent = setup.record.parent
+    if parent and parent.lr is not None:
+        text += f"; at the branch {schedule.at(parent.step):.3g}, where the parent had {parent.lr:.3g}"
     return text
 
 

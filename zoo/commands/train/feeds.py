@@ -11,13 +11,13 @@ from zoo.commands.options import TrainOptions
 from zoo.data.batches import Batches
 from zoo.data.corpus import Corpus
 from zoo.data.finding import find_files, weighted
-from zoo.data.formats.base import RULES, Reading
+from zoo.data.formats.base import Reading
 from zoo.data.mix import Mix
 from zoo.data.preparing import adjusted
 from zoo.data.texts import chosen_tokenizer, text
 from zoo.data.tokenizer import Tokenizer
 from zoo.data.tokenizing import tokenize
-from zoo.errors import ZooError
+from zoo.errors import AllHeldOutError, ZooError
 from zoo.models.classifier import Classifier
 from zoo.models.config import DecoderConfig, ImageConfig
 from zoo.sharding.layout import Layout
@@ -25,6 +25,7 @@ from zoo.sources.inputs import Inputs
 from zoo.sources.source import Source
 
 AUGMENTATIONS = ("crop_area", "randaugment", "mixup", "label_smoothing", "stochastic_depth")
+LENGTH_UNIT = 256  # which the kernels' tiles and any cp divide
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,32 @@ class Feed:
     val_data: Any
     settings: dict[str, Any]
     notes: list[str]
+    ignores_val_data: bool = False
+
+    def summary(self) -> list[str]:
+        """In words, what the data is."""
+        mixes = [data for data in (self.data, self.val_data) if isinstance(data, Mix)]
+        return [*(note for mix in mixes for note in mix.describe(self.inputs.seq_len or 0)), *self.notes]
+
+    def cuts(self) -> list[str]:
+        """A warning for each source whose examples are too long."""
+        return self.data.cuts(self.inputs.seq_len or 0) if isinstance(self.data, Mix) else []
+
+    def longer_rows(self, most: int | None = None) -> list[int]:
+        """The length that would hold its examples within the context, and its halves, as far as they are longer."""
+        context = getattr(self.source.config, "seq_len", None)
+        if not isinstance(self.data, Mix) or not context:
+            return []
+        wanted = min(self.data.longest(), context, most or context)
+        lengths = []
+        while wanted > (self.inputs.seq_len or 0):
+            lengths.append(min(-(-wanted // LENGTH_UNIT) * LENGTH_UNIT, context, most or context))
+            wanted //= 2
+        return lengths
+
+    def at_length(self, seq_len: int) -> "Feed":
+        inputs = dataclasses.replace(self.inputs, seq_len=seq_len)
+        return dataclasses.replace(self, inputs=inputs, settings={**self.settings, "seq_len": seq_len})
 
     def training(self, layout: Layout, batch_size: int, seed: int) -> Batches:
         data, part = self._part("train")
@@ -71,18 +98,20 @@ class Feed:
         return dataclasses.replace(layout, lengths={**layout.lengths, **limit})
 
 
-def open_feed(source: Source, options: TrainOptions, overrides: Mapping[str, Any] | None, rules: int = RULES) -> Feed:
+def open_feed(source: Source, options: TrainOptions, overrides: Mapping[str, Any] | None) -> Feed:
     """`overrides` are the fields that must not be fitted to the data. With None, the whole model stays as it is."""
     inputs = source.inputs(options.seq_len)
     pairs = options.objective == "dpo"
-    reading = Reading(options.field, options.encoding, options.skip_broken, options.split_by_name, rules, pairs)
+    reading = Reading(options.field, options.encoding, options.skip_broken, options.split_by_name, pairs)
     if pairs and not options.data:
         raise ZooError("--objective dpo needs --data, with records of prompt, chosen and rejected.")
-    feed = (_images if inputs.image_size else _text)(source, inputs, options, overrides, reading)
-    if rules == RULES:
-        return feed
-    note = "this run began under the first data rules, and keeps their framing and splits"
-    return dataclasses.replace(feed, notes=[*feed.notes, note])
+    read = _images if inputs.image_size else _text
+    try:
+        return read(source, inputs, options, overrides, reading)
+    except AllHeldOutError as error:
+        feed = read(source, inputs, dataclasses.replace(options, val_data=()), overrides, reading)
+        note = f"{error} So --val-data is ignored, and the data is split as it would be without it"
+        return dataclasses.replace(feed, notes=[*feed.notes, note], ignores_val_data=True)
 
 
 def _text(
@@ -92,7 +121,8 @@ def _text(
         if getattr(options, name) != getattr(TrainOptions, name):
             raise ZooError(f"--{name.replace('_', '-')} is for images, and {source.name} takes text.")
     trained_with = source.tokenizer()
-    tokenizer = chosen_tokenizer(options.tokenizer, trained_with)
+    asked = Tokenizer.load(options.tokenizer).with_tokens(options.add_tokens) if options.tokenizer else None
+    tokenizer = chosen_tokenizer(asked, trained_with)
     guessed = tokenizer is None
     default = "bytes" if source.is_trained else source.recipe.tokenizer
     if options.chat_template or options.add_tokens or not options.data:
@@ -104,11 +134,8 @@ def _text(
     if options.data:
         mix = Mix.open(options.data, tokenizer, reading, default, options.val_data)
     else:
-        mix = _reference_text(tokenizer or Tokenizer(), reading.rules)
-    held_out = Mix.open(options.val_data, mix.tokenizer, reading) if options.val_data else None
-    if held_out and held_out.tokenizer and mix.tokenizer is None:
-        raise ZooError(f"--data holds tokens and {held_out.name} holds text. Name the tokenizer in --tokenizer.")
-    notes = [note for data in filter(None, (mix, held_out)) for note in data.describe(inputs.seq_len or 0)]
+        mix = _reference_text(tokenizer or Tokenizer())
+    notes = []
     grown = bool(mix.tokenizer and trained_with and mix.tokenizer.extends(trained_with))
     if grown and source.lora and overrides is not None:
         raise ZooError(
@@ -119,7 +146,7 @@ def _text(
         source = _with_vocabulary(source, mix.tokenizer, inputs.outputs, may_grow)
         inputs = source.inputs(options.seq_len)
         notes.append(f"vocab_size is raised to {inputs.outputs:,} for the tokenizer {mix.tokenizer.name}")
-    return Feed(source, inputs, text, mix, held_out, {"seq_len": inputs.seq_len}, notes)
+    return Feed(source, inputs, text, mix, mix.validation, {"seq_len": inputs.seq_len}, notes)
 
 
 def _needs_a_tokenizer(options: TrainOptions) -> bool:
@@ -139,11 +166,11 @@ def _with_vocabulary(source: Source, tokenizer: Tokenizer, vocab_size: int, may_
     return dataclasses.replace(larger, given=(*source.given, "vocab_size"))
 
 
-def _reference_text(tokenizer: Tokenizer, rules: int) -> Mix:
+def _reference_text(tokenizer: Tokenizer) -> Mix:
     """The default data, which every Python installation has. Some topics share one text."""
     documents = [[text] for text in dict.fromkeys(pydoc_data.topics.topics.values())]
-    tokens = np.concatenate(list(tokenize(documents, tokenizer, rules)))
-    return Mix([Corpus("Python's reference text (pydoc_data)", [tokens], tokenizer)], [1], tokenizer, rules)
+    tokens = np.concatenate([part.ids for part in tokenize(documents, tokenizer)])
+    return Mix([Corpus("Python's reference text (pydoc_data)", [tokens], tokenizer)], [1], tokenizer)
 
 
 def _images(
@@ -153,10 +180,10 @@ def _images(
 
     if not options.data or options.tokenizer is not None or options.add_tokens:
         raise ZooError(f"{source.name} takes images: give --data class folders, shards or an .npz, and no tokenizer.")
-    found = ImageSet.open(options.data, reading.split_by_name, reading.rules, reading.field)
+    found = ImageSet.open(options.data, reading.split_by_name, reading.field)
     held_out = None
     if options.val_data:
-        held_out = ImageSet.open(options.val_data, reading.split_by_name, reading.rules, reading.field)
+        held_out = ImageSet.open(options.val_data, reading.split_by_name, reading.field)
         found = found.apart_from(held_out)
         held_out = held_out.with_classes(found.classes)
     notes = [found.describe()]

@@ -1,17 +1,18 @@
 """Hooks: what a run does between its steps. Validation, profiling and the sinks are hooks too."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zoo.errors import ZooError, check_int
-from zoo.runtime.lockstep import exchange
+from zoo.runtime.lockstep import Stopped, exchange
 
 Results = Mapping[str, Any] | None
 
-RESERVED = ("skipped", "skipped_total", "mfu", "data_wait")  # names that only some lines have
+RESERVED = ("skipped", "skipped_total", "mfu", "data_wait", "hooks_done")  # names that only some lines have
+DONE = "hooks_done"  # in the line of a step whose hooks were cut short, how many of them need no further call
 
 
 class Run:
@@ -32,6 +33,7 @@ class Hook:
     """`__call__` makes the devices wait, and runs on every process. `on_line` does neither."""
 
     name = "a hook"
+    validates = False
 
     def is_due(self, step: int, last: bool) -> bool:
         return False
@@ -52,6 +54,7 @@ class Every(Hook):
     function: Callable[[Run], Results]
     last: bool
     name: str
+    validates: bool = False
 
     def is_due(self, step: int, last: bool) -> bool:
         return (last and self.last) or (self.steps > 0 and step % self.steps == 0)
@@ -73,21 +76,32 @@ def every(steps: int, hook: Callable[[Run], Results], *, last: bool = False) -> 
 
 
 def call_all(hooks: Sequence[Hook], run: Run, line: dict[str, Any], last: bool) -> bool:
-    """Call those that are due, and add their results to `line`. Gives whether one has stopped the run."""
+    """Call those that are due, and add their results to `line`. Gives whether one has stopped the run.
+
+    If they are cut short, the line says how far they came, and a call with that line goes on from there.
+    """
     due = [hook for hook in hooks if hook.is_due(run.step, last)]
-    for hook in due:
-        _call(hook, run, line)
+    validates = any(hook.validates for hook in hooks)
+    for index in range(line.pop(DONE, 0), len(due)):
+        try:
+            _call(due[index], run, line, validates)
+        except BaseException as error:
+            is_owed = last or due[index].validates or isinstance(error, Stopped)  # any other gets its next turn
+            if (done := index + (not is_owed)) < len(due):
+                line[DONE] = done
+            raise
     for hook in hooks if run._stops else ():
         if hook not in due and hook.is_due(run.step, last=True):
-            _call(hook, run, line)
+            _call(hook, run, line, validates)
     return run._stops
 
 
-def _call(hook: Hook, run: Run, line: dict[str, Any]) -> None:
+def _call(hook: Hook, run: Run, line: dict[str, Any], validates: bool) -> None:
     """All processes get the results of the first, and stop or raise if any does."""
     run.metrics = dict(line)
+    taken = {*line, *(f"val_{name}" for name in line if validates and not hook.validates)}
     try:
-        results = _checked(hook.name, hook(run), line)
+        results = _checked(hook.name, hook(run), taken)
     except (Exception, SystemExit) as error:
         exchange({"failure": f"{type(error).__name__}: {error}"})
         raise
@@ -99,14 +113,14 @@ def _call(hook: Hook, run: Run, line: dict[str, Any]) -> None:
     run._stops = any(report["stops"] for report in reports)
 
 
-def _checked(hook: str, results: Any, line: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(hook: str, results: Any, taken: Collection[str]) -> dict[str, Any]:
     if results is None:
         return {}
     if not isinstance(results, Mapping):
         raise ZooError(f"The hook {hook} returned {results!r:.60}. Return None, or a dict like {{'score': 0.5}}.")
     numbers = {}
     for name, value in results.items():
-        if not isinstance(name, str) or name in line or name in RESERVED or name.endswith("_per_s"):
+        if not isinstance(name, str) or name in taken or name in RESERVED or name.endswith("_per_s"):
             raise ZooError(f"The hook {hook} returned {name!r}, which is taken or is no text. Use another name.")
         array = np.asarray(value)
         if not np.can_cast(array.dtype, np.float64) or (name == "val_loss" and array.ndim):

@@ -10,17 +10,17 @@ import jax
 from flax import nnx
 
 from zoo.checkpoints.folders import check_writable, saved_steps
-from zoo.checkpoints.retention import best
+from zoo.checkpoints.retention import best, set_val_loss
 from zoo.commands.train import memory, starting
 from zoo.commands.train.display import Display
-from zoo.commands.train.hooks import Hook, Run, call_all
+from zoo.commands.train.hooks import DONE, Hook, Run, call_all
 from zoo.commands.train.metrics import MetricsLog
 from zoo.commands.train.pace import Pace
 from zoo.commands.train.profiling import Profile
 from zoo.commands.train.resuming import check_same_run
 from zoo.commands.train.setup import Setup, prepare_on_every_host
 from zoo.commands.train.sinks import Sinks
-from zoo.commands.train.validation import scoring_hooks, validate
+from zoo.commands.train.validation import scoring_hooks
 from zoo.data.batch import Batch
 from zoo.data.foreign import ForeignBatches
 from zoo.errors import ZooError
@@ -66,28 +66,27 @@ def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
 
         def claim() -> None:
             stack.enter_context(folder.claimed())
-            check_same_run(folder, setup.record["identity"], setup.source.config)
+            check_same_run(folder, setup.record, setup.source.config)
 
         on_first(claim)
         check_writable(folder.path)
         resume = bool(on_first(lambda: saved_steps(folder.path)))
+        setup = starting.with_live_digest(setup, resume)
         trainer = starting.start(setup, display, resume, packed="segments" in first)
-        if trainer.steps < setup.options.steps:
+        if trainer.steps < setup.options.steps or _owes_hooks(setup, trainer.steps):
+            starting.forget_other_validation(setup, display)
             _Loop(setup, trainer, display, resume).to_the_end()
         else:
-            _finish(setup, trainer, display)
-        return {**on_first(lambda: folder.last_row() or {"step": trainer.steps}), "out": folder.name}
+            advice = "Raise --steps to go on, or choose another --out."
+            display.say("done", f"{folder.name} is at step {trainer.steps} already. {advice}")
+        return {**on_first(lambda: folder.last_row or {"step": trainer.steps}), "out": folder.name}
 
 
-def _finish(setup: Setup, trainer: Trainer, display: Display) -> None:
-    """A run may have been stopped after its last step, but before its last validation."""
-    folder = setup.folder
-    step = trainer.steps
-    last = on_first(folder.last_row)
-    if last and last["step"] == step and "val_loss" not in last and setup.data.validation:
-        scores = validate(trainer, setup.data.validation)
-        on_first(lambda: folder.amend_last_row(scores))
-    display.say("done", f"{folder.name} is at step {step} already. Raise --steps to go on, or choose another --out.")
+def _owes_hooks(setup: Setup, step: int) -> bool:
+    """Whether the run was stopped after that step, but before all that was due then."""
+    line = on_first(lambda: setup.folder.last_row or {})
+    lacks_last_validation = step == setup.options.steps and bool(setup.data.validation) and "val_loss" not in line
+    return line.get("step") == step and (DONE in line or lacks_last_validation)
 
 
 class _Loop:
@@ -100,6 +99,7 @@ class _Loop:
         self._position = setup.data.training.get_state()  # as of the last step; the batches themselves are ahead of it
         self._first = trainer.steps
         self._saved = trainer.steps if resumed else 0
+        self._save_every = setup.interval(setup.options.save_every)
         self._overdue = False
         self._best = on_first(lambda: best(setup.folder.path, trainer.steps))
         self._hooks: list[Hook] = []
@@ -117,7 +117,8 @@ class _Loop:
                 stack.callback(self._log.close)
                 stack.enter_context(display.progress(trainer.steps, setup.options.steps))
                 self._open_hooks(stack)
-                self._take_steps()
+                if not (_owes_hooks(setup, trainer.steps) and self._catch_up()):
+                    self._take_steps()
                 trainer.wait()
         except Stopped as stop:
             display.say("stopped", f"by {signal.Signals(stop.signal).name}. {self._how_to_go_on()}")
@@ -139,10 +140,27 @@ class _Loop:
             self._hooks.append(stack.enter_context(contextlib.closing(hook)))
 
         on_first(lambda: add(Sinks(setup.folder, options, done, self._display.warn)))
-        for hook in (*scoring_hooks(self._trainer, setup.data.validation, options, self._signal), *setup.handed.hooks):
+        for hook in (*scoring_hooks(self._trainer, setup, self._signal), *setup.handed.hooks):
             add(hook)
         if options.profile:
             add(Profile(setup.folder, done, options.steps, self._display))
+
+    def _catch_up(self) -> bool:
+        """Call the hooks that a stop cut short at the checkpoint's step. Gives whether one ends the run."""
+        folder = self._setup.folder
+        step = self._trainer.steps
+        line = dict(on_first(lambda: folder.last_row or {}))
+        known = set(line)
+        hooks = [hook for hook in self._hooks if not isinstance(hook, Profile)]
+        try:
+            stops = call_all(hooks, Run(step, self._trainer.model, line), line, step == self._setup.options.steps)
+        finally:
+            if (loss := line.get("val_loss")) is not None and math.isfinite(loss):
+                on_first(lambda: set_val_loss(folder.path, step, loss))
+            on_first(lambda: folder.amend_last_row(line))
+        self._best = on_first(lambda: best(folder.path, step))
+        self._log.report({name: x for name, x in line.items() if name in ("step", "loss") or name not in known})
+        return stops
 
     def _take_steps(self) -> None:
         options = self._setup.options
@@ -158,7 +176,7 @@ class _Loop:
                 log.add(step, trainer.step(batch))
             self._position = position
             last = step == options.steps
-            save = last or self._overdue or (options.save_every > 0 and step % options.save_every == 0)
+            save = last or self._overdue or (self._save_every > 0 and step % self._save_every == 0)
             if save or any(hook.is_due(step, last) for hook in self._hooks):
                 log.drain()
                 with self._pace.paused():
@@ -178,7 +196,7 @@ class _Loop:
         loss = line.get("val_loss", math.nan)
         self._stop_if(last and log.skipped_in_a_row > 0 and not math.isfinite(loss))
         self._stop_if(log.skipped_in_a_row >= self._setup.options.max_skipped)
-        improved = loss < (self._best[1] if self._best else math.inf) and (save or self._setup.options.save_every > 0)
+        improved = loss < (self._best[1] if self._best else math.inf) and (save or self._save_every > 0)
         # Weights that give no finite gradient may be lost for good, and must not push out the checkpoints before them.
         self._overdue = save and log.skipped_in_a_row > 0 and not last
         if improved or (save and not self._overdue):

@@ -1,6 +1,7 @@
 """From each step's metrics on the devices to lines of metrics.jsonl, the hooks and the progress display."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 
 from zoo.commands.train.display import Display
-from zoo.commands.train.folder import Row
-from zoo.commands.train.hooks import Hook
+from zoo.commands.train.hooks import DONE, Hook
+from zoo.commands.train.metrics_file import Row
 from zoo.commands.train.pace import Pace
 from zoo.commands.train.setup import Setup
 from zoo.errors import ZooError
@@ -30,11 +31,12 @@ class MetricsLog:
         self._hooks = hooks
         self._pending: collections.deque[tuple[int, dict[str, Any]]] = collections.deque()
         self._rows: list[Row] = []
-        self._own_names: set[str] = set()  # as opposed to the hooks'
+        self._own_names: set[str] = {"step", "loss"}  # as opposed to the hooks'
         self._writes = jax.process_index() == 0
         self._failure: ZooError | None = None
         self._warned_of_waiting = False
-        last = on_first(lambda: setup.folder.begin(setup.record, trainer.steps) or {})
+        on_first(lambda: setup.folder.begin(setup.record, trainer.steps))
+        last = on_first(lambda: setup.folder.last_row or {})
         self.step = trainer.steps  # the last one fetched
         self.skipped_in_a_row = last.get("skipped", 0)
         self._skipped = last.get("skipped_total", 0)
@@ -61,19 +63,24 @@ class MetricsLog:
         if not rows or not self._writes:
             return
         self._append(rows)
-        unit, per_step = self._setup.unit
         for row in rows:
-            for hook in self._hooks:
-                hook.on_line(row)
-            rate = row.get(f"{unit}_per_s")
-            seconds_left = rate and (self._setup.options.steps - row["step"]) * per_step / rate
-            self._display.update(row, seconds_left, [name for name in row if name not in self._own_names])
+            self.report(row)
         if self._pace.is_starved and not self._warned_of_waiting:
             self._warned_of_waiting = True
             self._display.warn(
                 f"The devices wait for data {self._pace.waiting:.0%} of the time. Give the hosts more CPU cores or a "
                 "faster disk. For images, try --data-processes."
             )
+
+    def report(self, row: Row) -> None:
+        """To the hooks and the display."""
+        unit, per_step = self._setup.unit
+        row = {name: value for name, value in row.items() if name != DONE}
+        for hook in self._hooks:
+            hook.on_line(row)
+        rate = row.get(f"{unit}_per_s")
+        seconds_left = rate and (self._setup.options.steps - row["step"]) * per_step / rate
+        self._display.update(row, seconds_left, [name for name in row if name not in self._own_names])
 
     def check(self) -> None:
         """`write` keeps its failure for this call, because the other processes would not learn of it there."""
@@ -89,8 +96,9 @@ class MetricsLog:
             raise self._failure
 
     def close(self) -> None:
-        if self._writes:
-            self._append([], durable=True)
+        if self._writes and not self._failure:
+            with contextlib.suppress(ZooError):  # each save has made the lines up to its step safe
+                self._setup.folder.close()
         if self._setup.folder.moved and self.step == self._setup.options.steps:
             self._display.warn(self._moved())
 

@@ -51,12 +51,21 @@ class Objective:
             return cls(options, functools.partial(objectives.dpo, beta=options.beta), handed.companions)
         loss = functools.partial(objectives.distill, temperature=options.temperature, hard_weight=options.hard_weight)
         if "teacher" in handed.companions:
-            return cls(options, loss, handed.companions, LiveSource.of(handed.companions["teacher"], {}, None))
+            return cls._distilling(options, loss, handed, LiveSource.of(handed.companions["teacher"], {}, None), source)
         if options.teacher is None:
             raise ZooError("--objective distill needs --teacher: a run, a Hugging Face folder or hf:org/name.")
         teacher = Source.find(options.teacher, {})
         if not teacher.checkpoint:
             raise ZooError(f"The teacher {teacher.name} has random weights. Give a run, a folder or hf:org/name.")
+        return cls._distilling(options, loss, handed, teacher, source)
+
+    @classmethod
+    def _distilling(
+        cls, options: TrainOptions, loss: Callable[..., Any], handed: Handed, teacher: Source, student: Source
+    ) -> "Objective":
+        """A student without a tokenizer takes the teacher's."""
+        if options.tokenizer is None and not student.tokenizer():
+            options = dataclasses.replace(options, tokenizer=teacher.tokenizer())  # type: ignore[arg-type]
         return cls(options, loss, handed.companions, teacher)
 
     @property
@@ -143,8 +152,10 @@ def fill_reference(
     assign(reference, {path: arrays[path] for path in same})
     if isinstance(source, LiveSource):
         source = Source(source.name, source.config, source.recipe, lora=source.lora)
-    if address and (address.startswith(("hf:", "s3://")) or absolute(address).exists()):  # or it moved with the source
+    if address and (address.startswith(("hf:", "s3://")) or absolute(address).exists()):
         source = dataclasses.replace(source, checkpoint=open_weights(address, source.provenance().address))
+    elif address:  # new adapters need none of it, and the caller checks the result
+        source = dataclasses.replace(source, checkpoint=None)
     source.fill(reference, seed)
 
 

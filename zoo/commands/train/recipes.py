@@ -8,13 +8,12 @@ from flax import nnx
 
 from zoo.commands.loading import find
 from zoo.commands.options import TrainOptions, UpdateOptions
-from zoo.commands.train.branching import Parent
-from zoo.commands.train.folder import RunFolder
+from zoo.commands.train.request import Request
 from zoo.commands.train.run_data import AnyBatches
 from zoo.commands.train.schedules import Schedule
 from zoo.data.batches import Batches
 from zoo.sources.live import LiveSource
-from zoo.sources.lookup import SourceLike
+from zoo.sources.lookup import SourceLike, is_untrained, name_of
 from zoo.sources.source import Source
 
 Options = TypeVar("Options", bound=UpdateOptions)
@@ -40,20 +39,33 @@ def for_training(
     return _with_defaults(source, options)
 
 
-def source_for(
-    name: SourceLike | nnx.Module, options: TrainOptions, stated: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> tuple[Source, TrainOptions]:
+def source_for(request: Request) -> tuple[Source, TrainOptions]:
+    name = request.name
+    options = request.options
     if isinstance(name, nnx.Module):
-        return _with_defaults(LiveSource.of(name, stated, overrides), options)
+        return _with_defaults(LiveSource.of(name, request.stated, request.overrides), options)
+    source = _find(name, request).adapted(options.lora, options.lora_alpha)
     if options.branch:  # it goes on as its parent did, which is no fine-tuning
-        return find(name, overrides, options).adapted(options.lora, options.lora_alpha), options
-    return for_training(name, options, overrides, options.lora_alpha)
+        return source, options
+    return _with_defaults(source, options)
 
 
-def schedule_for(
-    source: Source, options: TrainOptions, batches: AnyBatches, parent: Parent | None, folder: RunFolder
-) -> Schedule:
-    if parent:
+def _find(name: SourceLike, request: Request) -> Source:
+    """A run that has a checkpoint needs nothing of the weights that it began with, which may be gone."""
+    options = request.options
+    is_named = is_untrained(name)
+    if request.resumed is None or (is_named and not options.checkpoint and not options.pretrained):
+        return find(name, request.overrides, options)
+    own = request.resumed.address
+    if is_named:
+        return find(name, request.overrides, dataclasses.replace(options, checkpoint=own))
+    found = find(own, request.overrides, dataclasses.replace(options, checkpoint=None))
+    return dataclasses.replace(found, name=name_of(name))
+
+
+def schedule_for(request: Request, source: Source, options: TrainOptions, batches: AnyBatches) -> Schedule:
+    parent = request.parent
+    if parent and request.handed.takes_rate:
         return parent.schedule(options)
     recipe = source.recipe
     steps = options.steps or recipe.steps
@@ -63,9 +75,11 @@ def schedule_for(
     peak = recipe.lr * (DPO_RATE if options.objective == "dpo" else 1)
     warmup = min(steps // 20, 2000)
     start = 0
-    if options.branch and folder.stored:
-        warmup = folder.stored["options"]["warmup"]
-        start = folder.stored.get("schedule_start", 0)
+    if parent:
+        parent.check_steps(steps)
+    elif request.earlier:  # more steps must not bring the warm-up back
+        warmup = request.earlier.options.warmup or 0
+        start = request.earlier.schedule_start
     peak = peak if options.lr is None else options.lr
     warmup = warmup if options.warmup is None else options.warmup
     return Schedule(options.schedule, peak, warmup, steps, options.cooldown, start)

@@ -1,7 +1,7 @@
 """A run's batches for training and validation, from paths or from the user's loaders."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from zoo.commands.train.handed import Handed
 from zoo.data.batches import Batches
 from zoo.data.foreign import ForeignBatches
 from zoo.data.texts import chosen_tokenizer
-from zoo.errors import AllHeldOutError, ZooError
+from zoo.errors import ZooError
 from zoo.sharding.layout import Layout
 from zoo.sources.source import Source
 
@@ -28,6 +28,9 @@ class RunData:
     validation: Mapping[str, AnyBatches]
     validation_fingerprint: str | None
     notes: list[str]
+    seq_len: int | None
+    warnings: Sequence[str] = ()
+    ignores_val_data: bool = False
 
     def close(self) -> None:
         for batches in (self.training, *self.validation.values()):
@@ -68,26 +71,18 @@ def shaped_by(loader: AnyBatches | None, options: TrainOptions, stated: Mapping[
     return dataclasses.replace(options, **shape, data=())
 
 
-def feed_for(
-    source: Source, options: TrainOptions, overrides: Mapping[str, Any], rules: int, handed: Handed
-) -> tuple[Feed | None, TrainOptions]:
-    """Of the paths among the options, if a run reads any, and the options as they are followed."""
-    if handed.data is not None:
-        as_data = dataclasses.replace(options, data=options.val_data, val_data=())
-        return open_feed(source, as_data, None, rules) if options.val_data else None, options
-    try:
-        return open_feed(source, options, overrides, rules), options
-    except AllHeldOutError as error:
-        options = dataclasses.replace(options, val_data=())
-        feed = open_feed(source, options, overrides, rules)
-        note = f"{error} So --val-data is ignored, and the data is split as it would be without it"
-        return dataclasses.replace(feed, notes=[*feed.notes, note]), options
+def feed_for(source: Source, options: TrainOptions, overrides: Mapping[str, Any], handed: Handed) -> Feed | None:
+    """Of the paths among the options, if the run reads any."""
+    if handed.data is None:
+        return open_feed(source, options, overrides)
+    as_data = dataclasses.replace(options, data=options.val_data, val_data=())
+    return open_feed(source, as_data, None) if options.val_data else None
 
 
 def open_data(
     feed: Feed | None, handed: Handed, source: Source, layout: Layout, options: TrainOptions, batch_size: int
 ) -> RunData:
-    notes = [*feed.notes] if feed else []
+    notes = feed.summary() if feed else []
     for loader in (handed.data, handed.val_data):
         if isinstance(loader, ForeignBatches):
             loader.place(layout, chosen_tokenizer(options.tokenizer, source.tokenizer()))
@@ -99,20 +94,28 @@ def open_data(
         training = handed.data
         names = ["the loader"]
         notes.append(f"training: {_described(training)}")
-    if handed.val_data is not None:
-        notes.append(f"validation: {_described(handed.val_data)}")
-        return RunData(training, names, {"": handed.val_data}, handed.val_data.identity()["corpus"], notes)
+    validation, fingerprint, described = _validation(feed, handed, layout, batch_size)
+    found = RunData(training, names, validation, fingerprint, [*notes, *described], options.seq_len)
     if not feed:
-        return RunData(training, names, {}, None, [*notes, "validation: none; val_data takes a loader or paths"])
+        return found
+    return dataclasses.replace(
+        found, seq_len=feed.inputs.seq_len, warnings=feed.cuts(), ignores_val_data=feed.ignores_val_data
+    )
+
+
+def _validation(
+    feed: Feed | None, handed: Handed, layout: Layout, batch_size: int
+) -> tuple[Mapping[str, AnyBatches], str | None, list[str]]:
+    """Each source's batches, the fingerprint of them all, and words for them."""
+    if (loader := handed.val_data) is not None:
+        return {"": loader}, loader.identity()["corpus"], [f"validation: {_described(loader)}"]
+    if not feed:
+        return {}, None, ["validation: none; val_data takes a loader or paths"]
     split = "val" if handed.data is None else "all"
     whole = feed.once(layout, batch_size, split)
     parts = feed.apart(split)
-    validation = {
-        name: part.once(layout, batch_size, split) if len(parts) > 1 else whole for name, part in parts.items()
-    }
-    return RunData(
-        training, names, validation, whole.identity()["corpus"], [*notes, *feed.describe("validation", split)]
-    )
+    each = {name: part.once(layout, batch_size, split) if len(parts) > 1 else whole for name, part in parts.items()}
+    return each, whole.identity()["corpus"], feed.describe("validation", split)
 
 
 def _described(loader: AnyBatches) -> str:

@@ -71,7 +71,7 @@ def _tensorboard(folder: RunFolder, options: TrainOptions, done: int) -> Iterato
 def _wandb(folder: RunFolder, options: TrainOptions, done: int) -> Iterator[Sink]:
     import wandb
 
-    config = folder.stored or {}
+    config = folder.stored.as_json() if folder.stored else {}
     local = None if is_remote(folder.path) else os.fspath(folder.path)
     settings = {"id": config["id"], "name": folder.path.name, "dir": local, "resume": "allow", "config": config}
     with wandb.init(project=options.wandb, allow_val_change=True, **settings) as run:

@@ -1,6 +1,7 @@
 """From a run's setup to a trainer that is ready for its next step: new, branched or resumed."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,11 @@ import optax
 from zoo.checkpoints import folders
 from zoo.checkpoints.checksums import weights_digest
 from zoo.checkpoints.reader import RANDOM, Checkpoint
+from zoo.checkpoints.retention import forget_val_losses
 from zoo.commands.train import memory
 from zoo.commands.train.display import Display, summary
 from zoo.commands.train.objective import fill_reference
+from zoo.commands.train.record import Record
 from zoo.commands.train.setup import Setup
 from zoo.commands.train.validation import validate
 from zoo.errors import ZooError
@@ -37,8 +40,8 @@ def start(setup: Setup, display: Display, resume: bool, packed: bool) -> Trainer
         display.warn(warning)
     if setup.options.stochastic_depth and setup.objective.loss:
         display.warn("Stochastic depth has an effect only if your loss hands batch['layer_scales'] to the model.")
-    if isinstance(setup.source, LiveSource):
-        _check_live_model(setup, resume)
+    for warning in setup.data.warnings:
+        display.warn(warning)
     if setup.folder.stored and not resume:
         display.say("restarted", "this run has no checkpoint, so it and its metrics start again")
     if resume:
@@ -60,7 +63,7 @@ def start(setup: Setup, display: Display, resume: bool, packed: bool) -> Trainer
 
 def facts(setup: Setup) -> dict[str, Any]:
     """What a checkpoint records of its run, so that a resume can check it and a branch can follow it."""
-    found = {"run": setup.record, "companions": {name: weights_digest(x) for name, x in setup.companions.items()}}
+    found = {"run": setup.record.as_json(), "companions": {name: weights_digest(x) for name, x in setup.companions.items()}}
     return {**found, "live": weights_digest(setup.model)} if isinstance(setup.source, LiveSource) else found
 
 
@@ -96,12 +99,28 @@ def _resume(setup: Setup, trainer: Trainer, display: Display) -> Mapping[str, An
     _restore(setup, trainer, folder.path, setup.data.training, display)
     if trainer.steps < steps:
         display.say("resumed", f"from step {trainer.steps}")
-        before = folder.stored["options"] if folder.stored else {}
-        if before.get("steps", steps) != steps and setup.handed.takes_rate and setup.options.schedule != "constant":
-            display.say("schedule", f"the learning rate now decays over {steps} steps, not {before['steps']}")
-        if absent := [name for name in before.get("hooks", ()) if name not in setup.options.hooks]:
-            display.warn(f"The run had the hooks {', '.join(absent)}. They are called only if you give them again.")
+        if folder.stored:
+            _say_what_changes(setup, folder.stored, display)
     return on_first(lambda: Checkpoint.at(folders.step_path(folder.path, trainer.steps)).meta)
+
+
+def _say_what_changes(setup: Setup, before: Record, display: Display) -> None:
+    options = setup.options
+    if before.options.steps != options.steps and setup.handed.takes_rate and options.schedule != "constant":
+        display.say("schedule", f"the learning rate now decays over {options.steps} steps, not {before.options.steps}")
+    if absent := [name for name in before.options.hooks if name not in options.hooks]:
+        display.warn(f"The run had the hooks {', '.join(absent)}. They are called only if you give them again.")
+
+
+def forget_other_validation(setup: Setup, display: Display) -> None:
+    """Before the record is written anew. Losses on other data must not decide which checkpoint is the best."""
+    folder = setup.folder
+    if folder.stored and folder.stored.identity["validation"] != setup.record.identity["validation"]:
+        on_first(lambda: forget_val_losses(folder.path))
+        display.warn(
+            "An earlier release held out other data for validation, so the run forgets its best val_loss. "
+            "It may have been trained on some of what validates now."
+        )
 
 
 def _restore(setup: Setup, trainer: Trainer, path: Any, batches: Any, display: Display) -> None:
@@ -119,16 +138,18 @@ def _fill_companions(setup: Setup, trainer: Trainer, saved: Mapping[str, Any], d
     elif objective.loads_reference:
         has_moved = resume or "reference" in expected
         same = trainer._frozen if has_moved else values(setup.model)
-        address = setup.record.get("reference") if has_moved else None
+        address = setup.record.reference if has_moved else None
         fill_reference(setup.companions["reference"], setup.model, same, setup.source, address, setup.options.seed)
     for name, model in setup.companions.items():
         is_reference = name == "reference" and objective.loads_reference
         if name not in expected or not (resume or is_reference) or weights_digest(model) == expected[name]:
             continue
         if is_reference or name not in objective.given:
+            address = setup.record.reference if is_reference else setup.options.teacher
             raise ZooError(
-                f"The {name} has other weights than it had at step {trainer.steps}, so the run would go on toward "
-                f"another goal. Give the one that it began with, from Python as companions={{{name!r}: model}}."
+                f"The {name}{f' at {address} is gone, or' if address else ''} has other weights than it had at step "
+                f"{trainer.steps}, so the run would go on toward another goal. Put back the one that it began with, "
+                f"or give it from Python as companions={{{name!r}: model}}."
             )
         display.warn(f"`{name}` has other weights than at step {trainer.steps}. A checkpoint does not hold companions.")
 
@@ -138,14 +159,16 @@ def _lacks_weights(setup: Setup, expected: Mapping[str, str]) -> bool:
     if not isinstance(setup.source, LiveSource):
         return True
     is_trained = "reference" in expected and weights_digest(setup.companions["reference"]) != expected["reference"]
-    return is_trained and "reference" in setup.record
+    return is_trained and setup.record.reference is not None
 
 
-def _check_live_model(setup: Setup, resume: bool) -> None:
-    """A resume overwrites the model's weights, which is right only if they are the run's own."""
+def with_live_digest(setup: Setup, resume: bool) -> Setup:
+    """A resume overwrites a live model's weights, which is right only if they are the run's own."""
+    if not isinstance(setup.source, LiveSource):
+        return setup
     folder = setup.folder
     now = weights_digest(setup.model)
-    setup.record["live"] = folder.stored.get("live") if resume and folder.stored else now
+    first = folder.stored.live if resume and folder.stored else now
 
     def saved_digests() -> list[str]:
         digests = []
@@ -154,8 +177,9 @@ def _check_live_model(setup: Setup, resume: bool) -> None:
                 digests.append(Checkpoint.at(folders.step_path(folder.path, step)).meta.get("live", ""))
         return digests
 
-    if resume and now not in (setup.record["live"], *on_first(saved_digests)):
+    if resume and now not in (first, *on_first(saved_digests)):
         raise ZooError(
             f"{folder.name} holds a run that began with other weights than this model has, and resuming it would "
             f"replace them. Choose another out, or to resume, pass the model that it began with or zoo.load of the run."
         )
+    return dataclasses.replace(setup, record=dataclasses.replace(setup.record, live=first))

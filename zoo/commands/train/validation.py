@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from zoo.commands import harness
-from zoo.commands.options import TrainOptions
 from zoo.commands.train.hooks import Every, Hook, Run
+from zoo.commands.train.setup import Setup
 from zoo.training.trainer import Trainer
 
 
@@ -23,16 +23,18 @@ def validate(trainer: Trainer, sources: Mapping[str, Any], signal: Callable[[], 
     }
 
 
-def scoring_hooks(
-    trainer: Trainer, sources: Mapping[str, Any], options: TrainOptions, signal: Callable[[], int]
-) -> list[Hook]:
+def scoring_hooks(trainer: Trainer, setup: Setup, signal: Callable[[], int]) -> list[Hook]:
+    options = setup.options
+    sources = setup.data.validation
+
     def run_tasks(run: Run) -> dict[str, float]:
         return harness.run_tasks(run.model, options.tasks, limit=options.tasks_limit, task_path=options.task_path)
 
+    every = setup.interval(options.eval_every)
     hooks: list[Hook] = []
     if sources:
-        hooks.append(Every(options.eval_every, lambda _: validate(trainer, sources, signal), True, "validation"))
+        hooks.append(Every(every, lambda _: validate(trainer, sources, signal), True, "validation", validates=True))
     if options.tasks:
-        steps = options.eval_every if options.tasks_every is None else options.tasks_every
+        steps = every if options.tasks_every is None else options.tasks_every
         hooks.append(Every(steps, run_tasks, True, "tasks"))
     return hooks
