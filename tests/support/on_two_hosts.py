@@ -1,5 +1,6 @@
 """What each of two processes with two devices asserts. tests/runtime/test_hosts.py starts them."""
 
+import json
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from faulty import fused_kernels
 from helpers import make_batch, weights_of
 
 import zoo
+from zoo.checkpoints import base
 from zoo.data import corpus as corpora
 from zoo.data import global_to_host, host_to_global
 from zoo.planning.hardware import Hardware
@@ -76,6 +78,21 @@ def damage_on_one_host_is_an_error_on_both(model):
     jax.experimental.multihost_utils.sync_global_devices("damaged")
     with pytest.raises(zoo.ZooError, match="damaged"):
         zoo.load(folder / "model", "fsdp")
+
+
+def a_base_that_one_host_has_lost_is_dropped_by_both(model):
+    """In a folder whose name is a glob."""
+    zoo.save(model, folder / "base[1]")
+    trainer = zoo.Trainer(zoo.lora(zoo.load(folder / "base[1]", "fsdp"), 1), optax.identity())
+    trainer.save(folder / "run[1]")
+    trainer.steps = 1
+    files = mock.patch.object(base, "_files", side_effect=FileNotFoundError if me else base._files)
+    with files, pytest.warns(UserWarning, match="holds all weights"):
+        trainer.save(folder / "run[1]")
+    metas = (json.loads((folder / f"run[1]/checkpoints/{step}/meta/metadata").read_text()) for step in (0, 1))
+    assert [bool(meta["base"]) for meta in metas] == [True, False]
+    lockstep.on_first((folder / "run[1]/checkpoints/1/weights/manifest.ocdbt").unlink)  # which both then mend
+    assert trainer.restore(folder / "run[1]") == 1
 
 
 def a_folder_that_one_host_cannot_see_is_refused(model):
@@ -150,6 +167,7 @@ evaluation_counts_each_record_once(split)
 scores_and_texts_are_those_of_one_device(split)
 no_host_waits_for_one_with_fewer_batches(split)
 damage_on_one_host_is_an_error_on_both(split)
+a_base_that_one_host_has_lost_is_dropped_by_both(split)
 a_folder_that_one_host_cannot_see_is_refused(split)
 with mock.patch.object(mesh, "_granule", lambda device: 0):  # one granule, as with a process for each GPU
     across = zoo.load("gpt-nano", "tp=4", **SMALL)

@@ -1,8 +1,10 @@
 """What any store of weights offers, and the base that a LoRA checkpoint names in place of its frozen weights."""
 
-import contextlib
+import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import jax
@@ -10,11 +12,12 @@ from etils import epath
 from flax import nnx
 
 from zoo.checkpoints import folders
-from zoo.checkpoints.checksums import checksums
+from zoo.checkpoints.checksums import checksums, digest
+from zoo.data.remote.paths import File, Remote, is_url
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.models.provenance import Provenance, provenance_of
-from zoo.runtime.lockstep import spans_hosts, together
+from zoo.runtime.lockstep import exchange, spans_hosts, together
 from zoo.sharding.traits import traits_of
 from zoo.sharding.variables import layout_of, variables
 
@@ -47,33 +50,100 @@ class Weights(Protocol):
 Opener = Callable[[str], Weights]  # from an address
 
 
+@dataclasses.dataclass
+class _Seen:
+    """A base's weights as they were first read, and whether its files still gave those when they last changed."""
+
+    checksums: dict[str, int]  # by path
+    stamps: list[str | None]  # of its files, from each process
+    intact: bool = True
+
+
 class Base:
-    """Which frozen weights a save may leave out: those that were seen, once, to come back from the base as they are."""
+    """Which frozen weights a save may leave out: those that come back from the base as they are.
+
+    The base is read at the first save. Later saves only list its files, and read it again if those have changed.
+    """
 
     def __init__(self, open_weights: Opener) -> None:
         self._open = open_weights
-        self._checksums: dict[str, dict[str, int]] = {}  # by address and path
+        self._seen: dict[str, _Seen] = {}  # by address
 
     def holds(self, model: nnx.Module, found: Mapping[str, int], checkpoint: epath.Path) -> dict[str, Any] | None:
         address = provenance_of(model).address
         frozen = _frozen(model)
         if not address or not frozen:
             return None
-        if address not in self._checksums:
-            known = self._checksums.setdefault(address, {})
-            with contextlib.suppress(ZooError):  # the base is gone, so the save holds everything
-                with together(spans_hosts(frozen)):
-                    base = self._open(address)
-                    shapes = base.shapes(model)
-                for path, placement in layout_of(model).params.items():
-                    if path in frozen and tuple(shapes.get(path, ())) == placement.unpadded:
-                        known |= checksums(base.read_weights(model, {path: frozen[path]}))[0]
-        paths = [path for path in frozen if self._checksums[address].get(path) == found[path]]
+        there = self._checksums(model, address, frozen)
+        paths = [path for path in frozen if there.get(path) == found[path]]
         if not paths:
             return None
         folders.pin(address)
         local = os.path.isabs(address) and not folders.is_remote(checkpoint)
         return {"address": address, "relative": os.path.relpath(address, checkpoint) if local else None, "paths": paths}
+
+    def _checksums(self, model: nnx.Module, address: str, frozen: Arrays) -> dict[str, int]:
+        """The same on every process. Empty if the base is gone or has changed, so that the save holds everything."""
+        stamps = exchange(_stamp(address), spans_hosts(frozen))
+        seen = self._seen.get(address)
+        if seen is None or seen.stamps != stamps:
+            now = {} if None in stamps else self._read(model, address, frozen)
+            first = seen.checksums if seen and seen.checksums else now
+            intact = bool(now) and all(now.get(path) == first[path] for path in frozen if path in first)
+            if seen and seen.intact and not intact:
+                warnings.warn(
+                    f"The base at {address} is gone or has changed, so this checkpoint holds all weights. "
+                    "The earlier ones still need it as it was.",
+                    stacklevel=2,
+                )
+            seen = self._seen[address] = _Seen(first, stamps, intact)
+        return seen.checksums if seen.intact else {}
+
+    def _read(self, model: nnx.Module, address: str, frozen: Arrays) -> dict[str, int]:
+        """The base's checksums of these weights, taken one at a time."""
+        found: dict[str, int] = {}
+        try:
+            with together(spans_hosts(frozen)):
+                base = self._open(address)
+                shapes = base.shapes(model)
+            for path, placement in layout_of(model).params.items():
+                if path in frozen and tuple(shapes.get(path, ())) == placement.unpadded:
+                    found |= checksums(base.read_weights(model, {path: frozen[path]}))[0]
+        except ZooError:
+            return {}
+        return found
+
+
+def _stamp(address: str) -> str | None:
+    """It changes when a file that the weights are read from is written, replaced or deleted. None if they are gone."""
+    if address.startswith("hf:"):
+        return address  # it names a commit
+    try:
+        files = _files(Remote.at(address) if is_url(address) else Path(address))
+        versions = {str(file): _version(file) for file in files}
+    except (OSError, ZooError):
+        return None
+    return digest(versions) if versions else None
+
+
+def _files(base: File) -> list[File]:
+    """Not the logs or runs that may be kept in the same folder."""
+    if base.is_file():
+        return [base, *(file for file in [base.parent / "config.json"] if file.is_file())]
+    files = [file for file in base.iterdir() if file.suffix.lower() in (".json", ".safetensors", ".npz")]
+    return [*files, *_below(base / "meta"), *_below(base / "weights")]
+
+
+def _below(folder: File) -> list[File]:
+    entries = folder.iterdir() if folder.is_dir() else []
+    return [file for entry in entries for file in ([entry] if entry.is_file() else _below(entry))]
+
+
+def _version(file: File) -> str:
+    if isinstance(file, Remote):
+        return repr(file.stat())
+    stat = file.stat()
+    return repr((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))  # a copy can keep the first two
 
 
 def locate(base: Mapping[str, Any], checkpoint: epath.Path) -> str:

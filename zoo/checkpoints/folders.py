@@ -1,12 +1,15 @@
 """Where a run keeps its checkpoints, on a disk or in a bucket."""
 
 import contextlib
+import fnmatch
 import itertools
 import os
+import re
 import time
 import uuid
 import warnings
 from collections.abc import Iterator
+from typing import Self, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
@@ -17,20 +20,44 @@ from zoo.errors import ZooError
 from zoo.files import PathLike
 from zoo.runtime.lockstep import on_first, together
 
+P = TypeVar("P", bound=epath.Path)
+
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 COMMITTED = "commit_success.txt"  # a bucket cannot rename a folder, so there this file marks a whole checkpoint
 DELETING = ".deleting-"
 PINNED = "base-of-a-lora-run.txt"
 VISIBLE_WITHIN_S = 60  # NFS caches a folder's listing for that long
+# Orbax parses a bucket's path as a URL, which ends at "?" or "#". fsspec deletes whatever fits it as a glob.
+SPECIAL_IN_A_BUCKET = re.compile(r"[][*?#\x00-\x1f]|(?<=/)\.\.(?=/)|gs:(?=/[^/])")
+# TensorStore reads a backslash as a slash, and keeps ".__lock" for itself. Orbax turns "gs:/" into "gs://".
+SPECIAL_ON_A_DISK = re.compile(r"\\|\.__lock(?=/)|gs:(?=/)")
+
+
+class LiteralPath(epath.gpath.PosixGPath):
+    """Orbax finds what it has written with `glob`, where etils takes the folder's own name as part of the pattern."""
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        first, _, rest = pattern.partition("/")
+        for path in listing(self):
+            if fnmatch.fnmatchcase(path.name, first):
+                yield from path.glob(rest) if rest else [path]
+
+
+class LocalPath(LiteralPath):
+    """etils would take /s3/runs for s3://runs, and likewise what is under /gs, /az and /hf."""
+
+    @property
+    def _uri_scheme(self) -> None:
+        return None
 
 
 def absolute(path: PathLike) -> epath.Path:
     text = os.fspath(path)
     if "://" not in text:
-        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+        return LocalPath("/" + os.path.abspath(os.path.expanduser(text)).lstrip("/"))  # TensorStore refuses "//"
     if not text.startswith("gs://"):
         raise ZooError(f"Cannot use {text}: a folder must be a local path or start with gs://.")
-    return epath.Path(text)
+    return LiteralPath(text)
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -110,7 +137,22 @@ def set_aside(checkpoint: epath.Path) -> None:
         checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
 
 
+def special_in(folder: epath.Path) -> str | None:
+    """The first part of its path that would not be taken literally, in quotes."""
+    found = (SPECIAL_IN_A_BUCKET if is_remote(folder) else SPECIAL_ON_A_DISK).search(f"{folder}/")
+    return found and f"'{found[0]}'"
+
+
 def check_name(folder: epath.Path) -> None:
+    """Refuse to write where the libraries below would take the name for something else."""
+    if special := special_in(folder):
+        remedy = "give it as SOURCE, with --branch" if is_remote(folder) else "rename it"
+        raise ZooError(
+            f"Cannot write to {folder}: Orbax does not take {special} as part of a name there. "
+            f"Choose another folder. If it holds a run already, {remedy}."
+        )
+    if ocp.utils.TMP_DIR_SUFFIX in folder.name:
+        raise ZooError(f"Cannot write to {folder}: that is how Orbax names an unfinished save. Choose another name.")
     try:
         os.fspath(folder).encode()
     except UnicodeEncodeError:
@@ -173,10 +215,10 @@ def check_writable(folder: epath.Path, shared: bool = True) -> None:
                 probe.unlink()
 
 
-def listing(folder: epath.Path) -> list[epath.Path]:
+def listing(folder: P) -> list[P]:
     """Empty if there is no such folder. One that cannot be read is an error."""
 
-    def read() -> list[epath.Path]:
+    def read() -> list[P]:
         refresh(folder)
         try:
             return list(folder.iterdir())

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +14,18 @@ from flax import nnx, traverse_util
 
 from zoo.checkpoints.base import Arrays, Opener, Shapes, locate
 from zoo.checkpoints.checksums import checksums, digest
-from zoo.checkpoints.folders import STEPS, absolute, is_finished, listing, read_file, saved_steps, step_path
+from zoo.checkpoints.folders import (
+    STEPS,
+    absolute,
+    is_finished,
+    is_remote,
+    listing,
+    read_file,
+    refresh,
+    saved_steps,
+    special_in,
+    step_path,
+)
 from zoo.checkpoints.retries import brief, patiently
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import DamagedError, ZooError
@@ -24,6 +35,7 @@ from zoo.runtime.lockstep import spans_hosts, together
 from zoo.sharding.variables import is_key, layout_of, values
 
 FORMAT = 1
+MANIFEST = "manifest.ocdbt"  # TensorStore's index of an item's arrays
 T = TypeVar("T")
 
 
@@ -168,6 +180,8 @@ class Checkpoint:
             return {}
         expected = self.meta["checksums"][group]
         stored = self._as_stored(group, like)
+        with together(spans_hosts(like)):
+            _mend_manifest(self.path / group)
         arrays = read_tree(self.path / group, stored)
         found, _ = checksums(arrays)
         with together(spans_hosts(arrays)):
@@ -180,6 +194,40 @@ class Checkpoint:
         return {
             path: jax.ShapeDtypeStruct(x.shape, jnp.dtype(types[path]), sharding=x.sharding) for path, x in like.items()
         }
+
+
+def check_opens(path: epath.Path, groups: Mapping[str, Collection[str]]) -> None:
+    """Raise unless the description is whole and TensorStore finds these arrays. It reads none of their values."""
+    Checkpoint.at(path).tokenizer()
+    for group, names in groups.items():
+        if lacking := set(names) - _array_names(path / group):
+            raise DamagedError(f"{path / group} lacks {min(lacking)}.")
+
+
+def _array_names(item: epath.Path) -> set[str]:
+    def read() -> Any:
+        refresh(item)
+        return ocp.PyTreeCheckpointHandler(multiprocessing_options=on_this_host()).metadata(item).tree
+
+    return {key_path(keys) for keys, _ in jax.tree.leaves_with_path(patiently(read, item))}
+
+
+def _mend_manifest(item: epath.Path) -> None:
+    """A save ends by merging the manifests of its processes. Earlier releases skipped that in a path with brackets."""
+    _check_readable_name(item)
+    names = [entry.name for entry in listing(item)]
+    if MANIFEST in names or not any(name.startswith("ocdbt.process_") for name in names):
+        return
+    try:
+        patiently(lambda: ocp.PyTreeCheckpointHandler(multiprocessing_options=on_this_host()).finalize(item), item)
+    except ZooError as error:
+        raise ZooError(
+            f"{item} lacks its {MANIFEST}, which could not be made anew: {brief(error.__cause__ or error):.200}\n"
+            "Copy the run to a folder that you can write to, and open it there."
+        ) from error
+    except Exception as error:
+        raise _damaged(item, error) from error
+    refresh(item)
 
 
 def read_tree(path: epath.Path, like: Arrays, structure: Any = None) -> dict[str, jax.Array]:
@@ -217,13 +265,32 @@ def with_orbax(path: epath.Path, read: Callable[[ocp.Checkpointer], T]) -> T:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), multiprocessing_options=on_this_host()) as orbax:
             return read(orbax)
 
+    _check_readable_name(path)
     try:
         return patiently(attempt, path)
     except (ZooError, jax.errors.JaxRuntimeError, MemoryError):
         raise
     except Exception as error:
         _check_still_there(path)
-        raise DamagedError(f"Could not read {path}; it may be damaged. Orbax says: {brief(error):.300}") from error
+        raise _damaged(path, error) from error
+
+
+def _damaged(item: epath.Path, error: Exception) -> DamagedError:
+    return DamagedError(f"Could not read {item}; it may be damaged. Orbax says: {brief(error):.300}")
+
+
+def _check_readable_name(item: epath.Path) -> None:
+    if is_remote(item) or not (special := special_in(item)):
+        return
+    message = f"Cannot read {item.parent}: Orbax does not take {special} as part of a name. Rename that folder."
+    partial = ocp.utils.TMP_DIR_SUFFIX
+    stray = absolute(str(item.parent).replace("\\", "/") + partial)  # where earlier releases then wrote the arrays
+    if stray.is_dir():
+        message += (
+            f"\nIts arrays were written to {stray}. Copy what each NAME{partial} in there holds into the checkpoint's "
+            "folder NAME."
+        )
+    raise ZooError(message)
 
 
 def _check_still_there(item: epath.Path) -> None:

@@ -17,8 +17,8 @@ from flax import nnx, traverse_util
 
 from zoo.checkpoints.base import Arrays, Base, Opener
 from zoo.checkpoints.checksums import checksums, digest
-from zoo.checkpoints.folders import STEPS, check_name, check_writable, what_is_saved
-from zoo.checkpoints.reader import FORMAT, WEIGHTS, on_this_host, weight_shapes
+from zoo.checkpoints.folders import STEPS, check_name, check_writable, is_remote, what_is_saved
+from zoo.checkpoints.reader import FORMAT, WEIGHTS, check_opens, on_this_host, weight_shapes
 from zoo.checkpoints.retries import brief
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
@@ -52,6 +52,7 @@ class Writer:
     ) -> None:
         """Return once the arrays have been copied off the devices. One process calls `then` when they are stored."""
         self.wait()
+        check_name(path)
         groups = {name: arrays for name, arrays in (training or {}).items() if arrays}
         groups["weights"] = {**values(model, WEIGHTS), **groups.get("weights", {})}
         groups = {name: in_order(layout_of(model), arrays) for name, arrays in groups.items()}
@@ -64,15 +65,21 @@ class Writer:
             functools.partial(self._base.holds, model, checkpoint=path),
             facts,
         )
-        check_name(path)
         check_writable(path.parent, self._shared)
         hosts = ocp.options.MultiprocessingOptions() if self._shared else on_this_host()
-        orbax = ocp.AsyncCheckpointer(_handler(groups, items, hosts), TIMEOUT_S, multiprocessing_options=hosts)
+        partial = path if is_remote(path) else path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX)
+        names = {name: set(traverse_util.flatten_dict(items[name].item, sep="/")) for name in groups}
+        before_commit = functools.partial(check_opens, partial, names)  # so that one that does not open never counts
+        orbax = ocp.AsyncCheckpointer(
+            _handler(groups, items, hosts),
+            multiprocessing_options=hosts,
+            async_options=ocp.options.AsyncOptions(timeout_secs=TIMEOUT_S, post_finalization_callback=before_commit),
+        )
         leads = jax.process_index() == hosts.primary_host
 
         def failure(error: Exception) -> ZooError:
-            if leads:
-                _discard(path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX))
+            if leads and partial != path:
+                _discard(partial)
             earlier = f"\n{what_is_saved(path.parent.parent)}" if path.parent.name == STEPS else ""
             return ZooError(f"Could not write the checkpoint {path}: {brief(error)}{earlier}")
 
