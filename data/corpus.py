@@ -13,8 +13,8 @@ import numpy as np
 
 from zoo.data.batch import Batch
 from zoo.data.formats.tokens import TokenFile
-from zoo.data.remote.calls import concurrently
 from zoo.data.held_out import Records, Splits, end_of
+from zoo.data.remote.calls import concurrently
 from zoo.data.rows import Given, Rows
 from zoo.data.spans import Spans
 from zoo.data.tokenizer import Tokenizer

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from zoo.data.batch import Batch
+from zoo.data.held_out import MOST_HELD_OUT, Records, Splits
 from zoo.data.packing import Packing
 from zoo.data.prepared import Prepared
-from zoo.data.held_out import MOST_HELD_OUT, Records, Splits
 from zoo.data.rows import Given, Rows
 from zoo.data.spans import Spans
 from zoo.errors import ZooError, counted

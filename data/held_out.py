@@ -162,7 +162,9 @@ class Records:
             lengths = np.concatenate([lengths, own_lengths[is_candidate]])[firsts[:kept]]
             hashes = hashes[:kept]
         wanted = share * count
-        is_rare = copies <= max(wanted, copies.min(initial=count))  # one that is all over the data would be all there is
+        is_rare = copies <= max(
+            wanted, copies.min(initial=count)
+        )  # one that is all over the data would be all there is
         hashes, copies, lengths = hashes[is_rare], copies[is_rare], lengths[is_rare]
         taken = (np.cumsum(copies) - copies < round(wanted, 6)) & (np.cumsum(copies * lengths) <= MOST_HELD_OUT)
         taken[:1] = True

@@ -10,9 +10,9 @@ from zoo.data.corpus import Corpus
 from zoo.data.documents import Reader, Tally
 from zoo.data.examples import Examples, splits_of
 from zoo.data.finding import Files, Sources, find_files, weighted
-from zoo.data.held_out import Held
 from zoo.data.formats.base import Reading
 from zoo.data.formats.tokens import MOST_COPIED, on_disk, open_tokens
+from zoo.data.held_out import Held
 from zoo.data.prepared import Prepared
 from zoo.data.preparing import fitted
 from zoo.data.remote.calls import concurrently
@@ -68,7 +68,9 @@ class Mix:
         apart: Sequence[File] = (),
     ) -> "Mix":
         """Its records are not split yet."""
-        found = _find_apart(sources, reading, apart) if apart else [find_files(x, reading) for x, _ in weighted(sources)]
+        found = (
+            _find_apart(sources, reading, apart) if apart else [find_files(x, reading) for x, _ in weighted(sources)]
+        )
         ready = {files: Prepared.open(files.paths[0].parent) for files in found if files.kind == "prepared"}
         for files, prepared in ready.items():
             tokenizer = _agreed(files.name, prepared, tokenizer or prepared.tokenizer)
@@ -175,7 +177,9 @@ def _find_apart(sources: Sources, reading: Reading, apart: Sequence[File]) -> li
 
 
 def _all_validates(name: str) -> ZooError:
-    return ZooError(f"All of {name} is in --val-data too, so none of it could be trained on. Take it out of one of them.")
+    return ZooError(
+        f"All of {name} is in --val-data too, so none of it could be trained on. Take it out of one of them."
+    )
 
 
 def _agreed(name: str, prepared: Prepared, tokenizer: Tokenizer) -> Tokenizer:

@@ -1,7 +1,5 @@
 """`zoo.data.prepare`: files to a prepared folder, and a look at what the model will see of them."""
 
-import contextlib
-import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -15,7 +13,7 @@ from zoo.data.building import Job
 from zoo.data.chats.records import is_alpaca
 from zoo.data.documents import Reader
 from zoo.data.example_files import ExampleReader
-from zoo.data.finding import MANIFEST, Files, Paths, find_files
+from zoo.data.finding import Files, Paths, find_files
 from zoo.data.formats.base import Reading
 from zoo.data.prepared import EXAMPLES_REPORT, REPORT, Prepared
 from zoo.data.remote.datasets import is_dataset

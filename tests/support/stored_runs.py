@@ -110,7 +110,9 @@ def write_inputs():
     _write_lines("documents.jsonl", ({"text": line.title()} for line in lines))
     examples = [{"prompt": f"{i} x {i % 7} =", "completion": f" {i * (i % 7)}"} for i in range(120)]
     _write_lines("examples.jsonl", examples)
-    _write_lines("pairs.jsonl", ({"prompt": x["prompt"], "chosen": x["completion"], "rejected": " ?"} for x in examples))
+    _write_lines(
+        "pairs.jsonl", ({"prompt": x["prompt"], "chosen": x["completion"], "rejected": " ?"} for x in examples)
+    )
     _write_lines("chats.jsonl", map(_chat, range(120)))
     _write_lines("other_chats.jsonl", map(_chat, range(200, 216)))
     Path("chat.jinja").write_text(TEMPLATE)

@@ -1,7 +1,6 @@
 """Whether every process reads the same data."""
 
 import contextlib
-import dataclasses
 
 import jax
 

@@ -123,7 +123,9 @@ class Record:
         """With the address that each thing it depends on has today. Its `out` and its identity stay as they were."""
         find = self.move_to(run).find
         options = self.options
-        found: dict[str, Any] = {name: tuple(map(find, _listed(getattr(options, name)))) for name in ("data", "val_data")}
+        found: dict[str, Any] = {
+            name: tuple(map(find, _listed(getattr(options, name)))) for name in ("data", "val_data")
+        }
         for name in ("checkpoint", "teacher", "chat_template", "task_path"):
             found[name] = getattr(options, name) and find(getattr(options, name))
         return dataclasses.replace(

@@ -91,7 +91,12 @@ def _with_same_teacher(options: TrainOptions, folder: RunFolder) -> TrainOptions
     """A teacher's run may have gone on since the student began."""
     run = folder.stored
     teachers_run, is_step, _ = run.identity.get("teacher", "").rpartition(f"/{STEPS}/") if run else ("", "", "")
-    if run and is_step and options.teacher and run.move_to(folder.path).is_same(teachers_run, anchored(options.teacher)):
+    if (
+        run
+        and is_step
+        and options.teacher
+        and run.move_to(folder.path).is_same(teachers_run, anchored(options.teacher))
+    ):
         return dataclasses.replace(options, teacher=run.options.teacher)
     return options
 
