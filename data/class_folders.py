@@ -6,10 +6,12 @@ from pathlib import Path
 
 from zoo.data import pictures, splits
 from zoo.data.finding import holds_a_run
+from zoo.data.folders import walk
 from zoo.errors import ZooError, some
 
 Classes = dict[str, list[Path]]
 
+HIDDEN = (".", "__MACOSX", "lost+found")
 AS_THEY_ARE = "or add --no-split-by-name to take the top folders as the classes"
 
 
@@ -26,15 +28,22 @@ class Folder:
         return self.path.name
 
     def all_images(self) -> list[Path]:
-        return sorted([*self.images, *(image for folder in self.folders for image in folder.all_images())])
+        return [*self.images, *(image for folder in self.folders for image in folder.all_images())]
+
+    def own_images(self, class_folders: set[Path]) -> list[Path]:
+        """Without what it has through a link into a class's folder, where those images count already."""
+        images = list(self.images)
+        for folder in self.folders:
+            target = folder.path.resolve()
+            reached = [target, *target.parents] if folder.path.is_symlink() else [target]
+            if class_folders.isdisjoint(reached):
+                images += folder.own_images(class_folders)
+        return images
 
     def unwrapped(self) -> "Folder":
         """Archives unpack into a folder of their own, like PetImages/, with the classes inside."""
         is_wrapper = len(self.folders) == 1 and self.folders[0].folders and len(self.folders[0].images) <= 1
         return self.folders[0].unwrapped() if is_wrapper else self
-
-    def classes(self) -> Classes:
-        return {folder.name: folder.all_images() for folder in self.folders}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +54,11 @@ class Labelled:
     validation: Classes
     places: dict[str, list[str]]
     passed_over: list[str]
+    other_files: list[Path]  # that are not images
 
 
 def find(root: Path, by_name: bool) -> Labelled:
-    others: list[Path] = []
-    tree = _read(root, others)
+    tree, others = _read(root)
     if not tree.folders:
         _refuse_unread_classes(root, [], others)
         raise ZooError(f"{root} holds no class folders with images. Lay them out as {root}/CLASS/IMAGE.png.")
@@ -59,25 +68,30 @@ def find(root: Path, by_name: bool) -> Labelled:
         training, validation = tree.unwrapped().folders, []
     parts = {"train": training, "val": validation}
     in_classes = by_name and _has_splits_in_classes(tree.unwrapped())
-    classes = {split: _gathered(folders, in_classes) for split, folders in parts.items()}
+    class_folders = {folder.path.resolve() for folder in (*training, *validation)}
+    classes = {split: _gathered(folders, in_classes, class_folders) for split, folders in parts.items()}
     taken = {image for each in classes.values() for images in each.values() for image in images}
     _refuse_unread_classes(root, [*training, *validation], others)
     places = {split: _places(root, folders, in_classes) for split, folders in parts.items()}
     left = [*others, *(image for image in tree.all_images() if image not in taken)]
-    return Labelled(classes["train"], classes["val"], places, _counted(root, left))
+    return Labelled(classes["train"], classes["val"], places, _counted(root, left), others)
 
 
-def _read(path: Path, others: list[Path]) -> Folder:
-    images: list[Path] = []
-    folders = []
-    for entry in sorted(path.iterdir()):
-        if entry.name.startswith((".", "__MACOSX")):
-            continue
-        if not entry.is_dir():
-            (images if entry.suffix.lower() in pictures.SUFFIXES else others).append(entry)
-        elif not holds_a_run(entry):
-            folders.append(_read(entry, others))
-    return Folder(path, images, [folder for folder in folders if folder.images or folder.folders])
+def _read(root: Path) -> tuple[Folder, list[Path]]:
+    """The tree of images, and all other files."""
+    found: dict[Path, Folder] = {}
+    others: list[Path] = []
+    for here, inside, names in walk(root):
+        inside[:] = [name for name in inside if not (name.startswith(HIDDEN) or holds_a_run(here / name))]
+        found[here] = Folder(here, [], [])
+        for name in names:
+            if not name.startswith(HIDDEN):
+                (found[here].images if name.lower().endswith(pictures.SUFFIXES) else others).append(here / name)
+    for path, folder in reversed(found.items()):  # each comes before the folder that it is in
+        folder.folders.reverse()
+        if path != root and (folder.images or folder.folders):
+            found[path.parent].folders.append(folder)
+    return found[root], others
 
 
 def _by_name(top: Folder) -> tuple[list[Folder], list[Folder]]:
@@ -134,11 +148,15 @@ def _check_are_classes(top: Folder, has_a_split: bool) -> None:
         )
 
 
-def _gathered(folders: list[Folder], in_classes: bool) -> Classes:
+def _gathered(folders: list[Folder], in_classes: bool, class_folders: set[Path]) -> Classes:
     classes: Classes = {}
+    first_names: dict[Path, Path] = {}
     for folder in folders:
-        classes.setdefault(folder.path.parent.name if in_classes else folder.name, []).extend(folder.all_images())
-    return dict(sorted(classes.items()))
+        if (first := first_names.setdefault(folder.path.resolve(), folder.path)) != folder.path:
+            raise ZooError(f"{first} and {folder.path} are the same folder, so its images count twice. Remove a link.")
+        name = folder.path.parent.name if in_classes else folder.name
+        classes.setdefault(name, []).extend(sorted(folder.own_images(class_folders)))
+    return {name: images for name, images in sorted(classes.items()) if images}
 
 
 def _places(root: Path, folders: list[Folder], in_classes: bool) -> list[str]:

@@ -1,21 +1,22 @@
 """From what the user named to files: which count, in what order, of what form, and which are for validation."""
 
+import contextlib
 import dataclasses
-import filecmp
 import functools
 import glob
-import itertools
+import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zoo.data import splits
+from zoo.data import folders, splits
+from zoo.data.duplicates import copies_among
 from zoo.data.formats.base import Reading
 from zoo.data.remote import datasets
-from zoo.data.remote.paths import File, Remote, is_url, read_range
+from zoo.data.remote.paths import File, Remote, is_url
 from zoo.errors import AllHeldOutError, ZooError
 from zoo.files import PathLike
 
@@ -32,13 +33,11 @@ FORMS = {
     "tokens": "bin|npy",
 }
 NEVER = re.compile(r"(?i)\.(pkl|pickle|pt|npz|arrow|xlsx?|docx?|tfrecords?)$")
-HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$")
+HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$|lost\+found$")
 STRAY = re.compile(
     r"(?i)(readme|licen[cs]e|changelog|checksums|\w+sums|dataset_(infos?|dict)|state|meta(data)?|manifest|_\w+)\.\w+"
     r"|(config|tokenizer\w*|vocab|stats|info|index)\.json"
 )
-FIRST_COMPARED = 2**12  # bytes of an object and a file. Most that differ do so at once.
-COMPARED = 2**23
 MOST_STRAYS = 3  # files of another form, in a folder that is mostly of one
 
 
@@ -68,6 +67,12 @@ class Files:
 
     def without_validation(self) -> "Files":
         return Files(self.name, self.training, 0, (*self.passed_over, *self.names()["val"]), self.notes)
+
+    def without(self, apart: Sequence[File]) -> "Files":
+        """Less the files `apart` and their copies. That may leave none."""
+        copies = copies_among(self.paths, apart)
+        kept = tuple(path for path in self.paths if path not in copies)
+        return dataclasses.replace(self, paths=kept, held_out=sum(path not in copies for path in self.validation))
 
     @functools.cached_property
     def kind(self) -> str:
@@ -118,11 +123,11 @@ def find_files(paths: Paths, reading: Reading, apart: Sequence[File] = ()) -> Fi
     if not listed:
         raise ZooError("The list of data files is empty.")
     name = listed[0].name + (f" and {len(listed) - 1} more" if len(listed) > 1 else "")
-    kept = [each._replace(files=[x for x in each.files if not _is_among(x, apart)]) for each in listed]
-    if not any(each.files for each in kept):
+    copies = copies_among([path for each in listed for path in each.files], apart)
+    if copies and copies.issuperset(_for_training(name, listed, reading)):
         raise AllHeldOutError(f"All of {name} is validation data too, so nothing is left to train on.")
-    found = [_split(each, reading) for each in kept]
-    whole = found[0] if len(found) == 1 else _joined(name, found, reading)
+    kept = [each._replace(files=[path for path in each.files if path not in copies]) for each in listed]
+    whole = _joined(name, [_split(each, reading) for each in kept], reading)
     for path in whole.paths:
         if NEVER.search(path.name):
             raise ZooError(f"Cannot read {path}. Data is text, JSON, CSV, TSV, Parquet, ArrayRecord, .bin or .npy.")
@@ -131,30 +136,32 @@ def find_files(paths: Paths, reading: Reading, apart: Sequence[File] = ()) -> Fi
     return dataclasses.replace(whole, notes=tuple(note for each in listed for note in each.notes))
 
 
-def _is_among(path: File, others: Sequence[File]) -> bool:
-    size = path.stat().st_size if others else 0
-    alike = [other for other in others if other.stat().st_size == size]
-    return any(_hold_the_same(path, other) for other in alike)
+def is_same_data(sources: Sources, others: Sources, reading: Reading) -> bool:
+    """Whether each file of either is a file of the other, or a copy of one."""
+    ours, theirs = (
+        [path for paths, _ in weighted(each) for path in find_files(paths, reading).paths] for each in (sources, others)
+    )
+    return copies_among(ours, theirs) == set(ours) and copies_among(theirs, ours) == set(theirs)
 
 
-def _hold_the_same(one: File, other: File) -> bool:
-    """Of two files of one size."""
-    if isinstance(one, Path) and isinstance(other, Path):
-        return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
-    if isinstance(one, Remote) and isinstance(other, Remote):
-        return one.stat().checksum == other.stat().checksum
-    size = one.stat().st_size
-    edges = [0, *range(FIRST_COMPARED, size, COMPARED), size]
-    return all(read_range(one, *span) == read_range(other, *span) for span in itertools.pairwise(edges))
+def _for_training(name: str, listed: list[Found], reading: Reading) -> Sequence[File]:
+    """The files that would train if nothing else validated. A `test` file must not take their place."""
+    try:
+        return _joined(name, [_split(each, reading) for each in listed], reading).training
+    except ZooError:  # the doubt may be about a file that is named for validation, and then it is settled
+        return [path for each in listed for path in each.files]
 
 
 def _joined(name: str, found: list[Files], reading: Reading) -> Files:
     """If none of them has splits of its own, their names may make them the splits."""
+    if len(found) == 1:
+        return found[0]
     training = [path for files in found for path in files.training]
     validation = [path for files in found for path in files.validation]
     passed_over = tuple(path for files in found for path in files.passed_over)
     if validation:
-        training = [path for path in training if path not in validation]
+        held_out = set(validation)
+        training = [path for path in training if path not in held_out]
         return Files(name, (*training, *validation), len(validation), passed_over)
     whole = _split(Found(name, training, training), reading)
     return dataclasses.replace(whole, passed_over=(*passed_over, *whole.passed_over))
@@ -195,6 +202,7 @@ def _at(name: str, path: File) -> Found:
     if not found and _is_file(index := path.parent / f"{path.name}.idx"):  # Megatron names a pair by its prefix
         found = [index]
     files = {_tokens_of(x) if x.suffix.lower() == ".idx" else x for x in found if not x.is_dir()}
+    _check_prepared_from(name, files, [x for x in found if x not in files and _is_file(x / MANIFEST)])
     for file in files or [path]:
         if not _is_file(file):
             raise ZooError(f"The data file {file} {'is not a regular file' if _exists(file) else 'does not exist'}.")
@@ -238,26 +246,18 @@ def _tokens_of(index: File) -> File:
     return index.with_suffix(".BIN" if index.with_suffix(".BIN").exists() else ".bin")
 
 
-def _walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """Through links too, but for those that lead back."""
-
-    def refuse(error: OSError) -> None:
-        raise ZooError(f"Cannot list the folder {error.filename}: {error.strerror}.")
-
-    for folder, inside, names in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(folder)
-        inside[:] = [x for x in inside if not here.resolve().is_relative_to((here / x).resolve())]
-        yield here, inside, names
-
-
 def _in_folder(name: str, root: File) -> Found:
     visible: list[File] = []
-    for here, inside, names in root.walk() if isinstance(root, Remote) else _walk(root):
-        if here != root and (_exists(here / MANIFEST) or holds_a_run(here)):
+    prepared: list[File] = []
+    for here, inside, names in root.walk() if isinstance(root, Remote) else folders.walk(root):
+        is_prepared = _exists(here / MANIFEST)
+        if here != root and (is_prepared or holds_a_run(here)):
+            prepared += [here] if is_prepared else []
             inside.clear()
             continue
-        inside[:] = [x for x in inside if not HIDDEN.match(x)]
+        inside[:] = [x for x in inside if not (HIDDEN.match(x) or _is_second_name(here / x, root))]
         visible += [here / x for x in names if not HIDDEN.match(x)]
+    _check_prepared_from(name, visible, prepared)
     by_form: dict[str, list[File]] = {}
     for path in _data_among(visible):
         by_form.setdefault(str(form(path)), []).append(path)
@@ -276,6 +276,34 @@ def _in_folder(name: str, root: File) -> Found:
             f"Name the files with a glob, like '{name}/*{files[0].suffix}'."
         )
     return Found(name, files, visible)
+
+
+def _is_second_name(folder: File, root: File) -> bool:
+    """Whether it is a link, like `latest`, to a folder that is read under its own name. One may name a split."""
+    if isinstance(folder, Remote) or isinstance(root, Remote) or not folder.is_symlink():
+        return False
+    target = folder.resolve()
+    if splits.label(folder.name).splits or not target.is_relative_to(root.resolve()):
+        return False
+    return not any(map(HIDDEN.match, target.relative_to(root.resolve()).parts))
+
+
+def _check_prepared_from(name: str, files: Iterable[File], prepared: Sequence[File]) -> None:
+    """A prepared folder is passed over beside the files that it was made from. Any other would be lost unnoticed."""
+    names = {file.name for file in files}
+    for folder in prepared:
+        if names.isdisjoint(_inputs_of(folder)):
+            raise ZooError(
+                f"{name} holds the prepared folder {folder}, which is read only if it is named itself. Name it, or "
+                f"mix several by weight, like {folder}:1 OTHER:1. To read the other files, name those."
+            )
+
+
+def _inputs_of(prepared: File) -> list[str]:
+    """The names of the files that it was made from, if it says."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return [os.path.basename(name) for name in json.loads((prepared / MANIFEST).read_bytes())["files"]["train"]]
+    return []
 
 
 def _data_among(paths: Iterable[File]) -> list[File]:

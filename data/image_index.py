@@ -1,4 +1,4 @@
-"""A shard's labels and where its images are, which one pass finds and the cache then keeps.
+"""A shard's labels, and its images' places and hashes, which one pass finds and the cache then keeps.
 
 A shuffle reads single images. A plain tar file allows that, and so does ArrayRecord with one record to a group. The
 images of any other shard are copied into the cache, still encoded.
@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import shutil
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -17,16 +16,16 @@ from typing import IO, NamedTuple
 import filelock
 import numpy as np
 
-from zoo.data import image_records
+from zoo.data import image_hashes, image_records
 from zoo.data.finding import form
 from zoo.data.formats import binary, streams
+from zoo.data.image_hashes import MISSING_OR_DAMAGED
 from zoo.data.image_records import Fields, Record, Span
 from zoo.data.image_stores import Shard
 from zoo.errors import ZooError
 from zoo.files import cache_dir
 
-FORMAT = 1
-MISSING_OR_DAMAGED = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+FORMAT = 2
 
 
 class Index(NamedTuple):
@@ -34,6 +33,7 @@ class Index(NamedTuple):
 
     shard: Shard
     spans: np.ndarray
+    hashes: np.ndarray
     labels: list[int | str]
     fields: Fields
     classes: list[str]
@@ -63,13 +63,14 @@ def _load(path: Path, stem: Path) -> Index:
     with stem.with_suffix(".npz").open("rb") as raw, np.load(raw, allow_pickle=False) as file:
         about = json.loads(file["about"].tobytes())
         spans = file["spans"]
+        hashes = file["hashes"]
     copy = stem.with_suffix(".raw")
     if about["copied"] and copy.stat().st_size != about["copied"]:
         raise ValueError("the copy has another size")
     fields = Fields(*about["fields"])
     by_record = form(path) == "ArrayRecord" and not about["copied"]
     shard = Shard(path, copy if about["copied"] else path, fields.image if by_record else None, stem.name)
-    return Index(shard, spans, about["labels"], fields, about["classes"])
+    return Index(shard, spans, hashes, about["labels"], fields, about["classes"])
 
 
 def _build(path: Path, stem: Path, field: str | None) -> None:
@@ -81,7 +82,7 @@ def _build(path: Path, stem: Path, field: str | None) -> None:
     partial = stem.with_suffix(".partial")
     try:
         with partial.open("wb") as copy:
-            spans, labels, fields = _scan(path, copy, field)
+            spans, hashes, labels, fields = _scan(path, copy, field)
             copied = copy.tell()
         if copied:
             partial.replace(stem.with_suffix(".raw"))
@@ -89,27 +90,37 @@ def _build(path: Path, stem: Path, field: str | None) -> None:
         partial.unlink(missing_ok=True)
     classes = image_records.parquet_classes(path, fields.label) if form(path) == "Parquet" else []
     about = json.dumps({"labels": labels, "fields": fields, "classes": classes, "copied": copied})
-    np.savez(stem.with_suffix(".npz"), spans=np.array(spans, np.int64), about=np.frombuffer(about.encode(), np.uint8))
+    np.savez(
+        stem.with_suffix(".npz"),
+        spans=np.array(spans, np.int64),
+        hashes=np.array(hashes, np.uint64),
+        about=np.frombuffer(about.encode(), np.uint8),
+    )
 
 
-def _scan(path: Path, copy: IO[bytes], field: str | None) -> tuple[list[Span], list[int | str], Fields]:
+def _scan(path: Path, copy: IO[bytes], field: str | None) -> tuple[list[Span], list[int], list[int | str], Fields]:
     by_record = form(path) == "ArrayRecord" and binary.has_single_records(path)
     spans = []
+    hashes = []
     labels = []
     fields = None
-    for where, record in _records(path, copy):
-        fields = fields or image_records.choose_fields(where, record, field)
-        labels.append(image_records.label_of(where, record, fields.label))
-        image = image_records.image_of(where, record, fields.image)
-        if isinstance(image, Span):
-            spans.append(image)
-        elif by_record:
-            spans.append(Span(0, len(image)))
-        else:
-            spans.append(Span(copy.tell(), copy.write(image)))
+    records = _records(path, copy)
+    with open(copy.name if copy.tell() else path, "rb") as unpacked:  # which a tar file's spans refer to
+        for where, record in records:
+            fields = fields or image_records.choose_fields(where, record, field)
+            labels.append(image_records.label_of(where, record, fields.label))
+            image = image_records.image_of(where, record, fields.image)
+            if isinstance(image, Span):
+                spans.append(image)
+                image = os.pread(unpacked.fileno(), image.size, image.start)
+            elif by_record:
+                spans.append(Span(0, len(image)))
+            else:
+                spans.append(Span(copy.tell(), copy.write(image)))
+            hashes.append(image_hashes.of_bytes(image))
     if not fields:
         raise ZooError(f"{path} has no images. Remove it, or name only the other files in --data.")
-    return spans, labels, fields
+    return spans, hashes, labels, fields
 
 
 def _records(path: Path, copy: IO[bytes]) -> Iterator[tuple[str, Record]]:

@@ -22,7 +22,6 @@ LIKE_A_LABEL = re.compile(r"(?i)label|class|target|category")
 # Bytes of a tar member that may hold a label. Larger ones stay unread.
 MOST_TEXT = 2**10
 MOST_JSON = 2**20
-MOST_CLASSES = 2**20
 
 
 class Span(NamedTuple):
@@ -156,17 +155,17 @@ def image_of(where: str, record: Mapping[str, Any], field: str) -> bytes | Span:
 
 
 def label_of(where: str, record: Mapping[str, Any], field: str) -> int | str:
-    """A class's number or its name. Text of digits alone is a number, as in a .cls file."""
+    """A class's id or its name. Text stays as it is written, so 07 is not 7."""
     label = record.get(field)
     if isinstance(label, bytes):
         with contextlib.suppress(UnicodeError):
             label = label.decode(json.detect_encoding(label))
     if isinstance(label, str):
         label = unicodedata.normalize("NFC", label.strip())
-        label = int(label) if re.fullmatch(r"-?[0-9]{1,18}", label) else label
+        label = int(label) if re.fullmatch(r"-[0-9]{1,18}", label) else label
     if isinstance(label, float) and label.is_integer():
         label = int(label)
-    if (isinstance(label, str) and label) or (isinstance(label, int) and 0 <= label < MOST_CLASSES):
+    if (isinstance(label, str) and label) or (isinstance(label, int) and label >= 0):
         return int(label) if isinstance(label, bool) else label
     raise ZooError(
         f"{where} has {label!r:.40} for its {field!r}, which is no class's name or number. Mend it, or if the whole "

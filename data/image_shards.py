@@ -4,18 +4,22 @@ import dataclasses
 import glob
 import os
 import re
+import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from zoo.data import pictures, splits
+from zoo.data import folders, pictures, splits
 from zoo.data.finding import HIDDEN, Files, form, holds_a_run
 from zoo.data.image_index import Index, index_of
+from zoo.data.image_labels import DIGITS, Labels
 from zoo.data.image_stores import PLACE, InShards
-from zoo.errors import ZooError
+from zoo.data.progress import progress
+from zoo.errors import ZooError, counted
 
 TAR = re.compile(r"(?i)\.(tgz|tar(\.(gz|zst|zstd))?)$")
+TAR_OVERHEAD = 4 * tarfile.BLOCKSIZE  # for a member: its headers and its padding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +27,8 @@ class Sharded:
     """`note` says which fields were read."""
 
     images: InShards
-    labels: np.ndarray
-    classes: tuple[str, ...]
+    hashes: np.ndarray
+    labels: Labels
     held_out: np.ndarray
     files: Files
     note: str
@@ -48,7 +52,7 @@ def read(name: str, paths: Sequence[Path], by_name: bool, field: str | None) -> 
     training, validation = splits.of_files(name, paths, documents=False) if by_name else (list(paths), [])
     taken = (*training, *validation)
     files = Files(name, taken, len(validation), tuple(path.name for path in sorted(set(paths) - set(taken))))
-    indexes = [index_of(path, field) for path in taken]
+    indexes = _indexes(taken, field)
     first = indexes[0]
     for index in indexes:
         if (index.fields, index.classes) != (first.fields, first.classes):
@@ -60,37 +64,43 @@ def read(name: str, paths: Sequence[Path], by_name: bool, field: str | None) -> 
     places["number"] = np.concatenate([np.arange(1, count + 1) for count in counts])
     places["start"], places["size"] = np.concatenate([index.spans for index in indexes]).T
     held_out = places["shard"] >= len(training)
-    labels, classes = _numbered(name, indexes)
-    if len(strangers := np.setdiff1d(labels[held_out], labels[~held_out])) and not first.classes:
-        raise ZooError(
-            f"The validation split of {name} has the class {classes[strangers[0]]!r}, which the training images lack."
-        )
+    labels = _labels(name, indexes)
+    if len(strangers := np.setdiff1d(labels.numbers[held_out], labels.numbers[~held_out])) and not first.classes:
+        stranger = labels.classes[strangers[0]]
+        raise ZooError(f"The validation split of {name} has the class {stranger!r}, which the training images lack.")
     note = f"images from the field {first.fields.image!r} and labels from {first.fields.label!r}"
-    return Sharded(InShards([index.shard for index in indexes], places), labels, classes, held_out, files, note)
+    hashes = np.concatenate([index.hashes for index in indexes])
+    return Sharded(InShards([index.shard for index in indexes], places), hashes, labels, held_out, files, note)
 
 
-def _numbered(name: str, indexes: Sequence[Index]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Numbers stay as they are, and names are numbered in sorted order."""
+def _indexes(paths: Sequence[Path], field: str | None) -> list[Index]:
+    sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
+    indexes = []
+    with progress("indexing images", sum(sizes)) as show:
+        for path, size in zip(paths, sizes, strict=True):
+            indexes.append(index_of(path, field))
+            show(advance=size)
+    return indexes
+
+
+def _labels(name: str, indexes: Sequence[Index]) -> Labels:
+    """Where the shards name their classes, a number is a place among those."""
     labels = [label for index in indexes for label in index.labels]
-    if not all(isinstance(label, int) for label in labels):
-        classes = sorted(set(map(str, labels)))
-        number = {label: place for place, label in enumerate(classes)}
-        return np.array([number[str(label)] for label in labels]), tuple(classes)
-    numbers = np.array(labels)
-    classes = indexes[0].classes or list(map(str, range(numbers.max() + 1)))
+    classes = tuple(indexes[0].classes)
+    if not classes or not all(DIGITS.fullmatch(str(label)) for label in set(labels)):
+        return Labels.of(labels)
+    numbers = np.array(list(map(int, labels)))
     if numbers.max() >= len(classes):
         raise ZooError(f"{name} has the label {numbers.max()}, and names only {len(classes)} classes.")
-    return numbers, tuple(classes)
+    return Labels(numbers, classes)
 
 
 def _below(root: Path) -> list[Path]:
     """The files in a folder, or none if it has loose images in two places, as class folders do."""
     files = []
     with_images = 0
-    for folder, inside, names in os.walk(root, followlinks=True):
-        here = Path(folder)
-        looping = {x for x in inside if here.resolve().is_relative_to((here / x).resolve())}
-        inside[:] = [x for x in inside if not (HIDDEN.match(x) or x in looping or holds_a_run(here / x))]
+    for here, inside, names in folders.walk(root):
+        inside[:] = [x for x in inside if not (HIDDEN.match(x) or holds_a_run(here / x))]
         names = [name for name in names if not HIDDEN.match(name)]
         if here != root and any(name.lower().endswith(pictures.SUFFIXES) for name in names):
             with_images += 1
@@ -98,6 +108,19 @@ def _below(root: Path) -> list[Path]:
             return []
         files += [here / name for name in names]
     return files
+
+
+def check_not_outweighed(root: Path, images: Sequence[Path], others: Sequence[Path]) -> None:
+    """Class folders may lie beside their archive. Beside far larger shards they are more likely samples of those."""
+    shards = [path for path in others if _is_shard(path) and path.is_file()]
+    if not shards:
+        return
+    packed = tarfile.RECORDSIZE + sum(path.stat().st_size + TAR_OVERHEAD for path in images)
+    if sum(path.stat().st_size for path in shards) > 2 * packed:
+        raise ZooError(
+            f"{root} has class folders with {counted(len(images), 'images')}, and far more in shards like {shards[0]}. "
+            "Name the shards with a glob, or move them away to read the folders."
+        )
 
 
 def _is_shard(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,10 +36,6 @@ class InFiles:
 
     def only(self, kept: np.ndarray) -> "InFiles":
         return InFiles(self.names[kept])
-
-    def origins(self) -> Iterator[tuple[int, int]]:
-        """For each image, the file that it is in."""
-        return map(_file_number, self.names.tolist())
 
 
 class Shard(NamedTuple):
@@ -78,11 +74,6 @@ class InShards:
     def only(self, kept: np.ndarray) -> "InShards":
         return InShards(self.shards, self.places[kept])
 
-    def origins(self) -> Iterator[tuple[int, int]]:
-        """For each image, the file that it is in."""
-        numbers = [_file_number(shard.path) for shard in self.shards]
-        return (numbers[which] for which in self.places["shard"].tolist())
-
 
 Images = np.ndarray | InFiles | InShards
 
@@ -96,9 +87,3 @@ def content(image: np.ndarray | Path | Encoded) -> bytes:
 @functools.lru_cache(maxsize=MOST_OPEN)
 def _array_record(shard: Shard) -> Any:
     return binary.open_array_record(shard.holder)
-
-
-def _file_number(path: Path | bytes) -> tuple[int, int]:
-    """The same under any of a file's names."""
-    stat = os.stat(path)
-    return stat.st_dev, stat.st_ino

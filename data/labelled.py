@@ -4,18 +4,18 @@ import dataclasses
 import hashlib
 import math
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from zoo.data import class_folders, image_shards, pictures  # pictures asks for Pillow, if it is missing
+from zoo.data import class_folders, image_hashes, image_shards, pictures  # pictures asks for Pillow, if it is missing
 from zoo.data.augmenting import Augmentation
 from zoo.data.batches import Batches, check_request
 from zoo.data.finding import Paths
+from zoo.data.image_arrays import read_npz
+from zoo.data.image_labels import Labels
 from zoo.data.image_rows import ImageRows, Look, TrainingRows
 from zoo.data.image_stores import Images, InFiles, InShards, content
 from zoo.data.remote.addresses import is_local, on_disk
@@ -31,16 +31,28 @@ USUAL_LOOK = {"resize": "crop", "crop_share": 1.0}  # which a saved position nee
 
 @dataclasses.dataclass(frozen=True)
 class ImageSet:
-    """`held_out` marks the `items` of the validation split. `note` says what was guessed."""
+    """`held_out` marks the `items` of the validation split, and no other item is a copy of one of those.
+
+    `note` says what was guessed. `emptied` are the classes whose training images all were copies, and are left out.
+    """
 
     name: str
     items: Images
-    labels: np.ndarray
-    classes: tuple[str, ...]
+    hashes: np.ndarray
+    labelling: Labels
     held_out: np.ndarray
-    places: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # of "train" and "val"
+    places: Mapping[str, Sequence[str]]  # of "train" and "val"
     passed_over: Sequence[str] = ()
     note: str = ""
+    emptied: Sequence[str] = ()
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.labelling.numbers
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.labelling.classes
 
     @classmethod
     def open(cls, source: Paths, split_by_name: bool = True, field: str | None = None) -> "ImageSet":
@@ -49,6 +61,7 @@ class ImageSet:
             raise ZooError("Images come from a folder of class folders, from shards, or from an .npz file. No mix.")
         paths, notes = zip(*map(on_disk, listed), strict=True)
         found = cls._at(some(list(map(str, listed))), paths, split_by_name, field)
+        found = found._without_copies_of(found.hashes[found.held_out])
         return dataclasses.replace(found, note="; ".join(filter(None, [*notes, found.note])))
 
     @classmethod
@@ -60,62 +73,75 @@ class ImageSet:
         if path.is_dir():
             found = cls._of_folders(path, split_by_name)
             return found if is_local(name) else dataclasses.replace(found, name=name)
-        pixels, labels = _read_npz(path)
-        classes = tuple(map(str, range(labels.max() + 1)))
-        return cls(str(path), pixels, labels, classes, _every_tenth(labels), {"train": [path.name]})
+        pixels, ids = read_npz(path)
+        hashes = image_hashes.of_pixels(pixels)
+        labels = Labels.of(ids.tolist())
+        return cls(
+            str(path), pixels, hashes, labels, image_hashes.held_out(hashes, labels.numbers), {"train": [path.name]}
+        )
 
     @classmethod
     def _of_folders(cls, path: Path, split_by_name: bool) -> "ImageSet":
         found = class_folders.find(path, split_by_name)
-        classes = tuple(found.training)
-        parts = (found.training, found.validation)
-        files = [(file, name, index) for index, part in enumerate(parts) for name in part for file in part[name]]
-        labels = _numbered([name for _, name, _ in files], classes, f"The validation split of {path}")
-        held_out = np.array([index == 1 for *_, index in files]) if found.validation else _every_tenth(labels)
-        items = InFiles.of([file for file, *_ in files])
-        return cls(str(path), items, labels, classes, held_out, found.places, found.passed_over)
+        groups = [*found.training.values(), *found.validation.values()]
+        in_groups = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+        names = (*found.training, *found.validation)
+        labels = Labels(in_groups, names).among(tuple(found.training), f"The validation split of {path}")
+        hashes = image_hashes.of_files(groups)
+        held_out = in_groups >= len(found.training) if found.validation else image_hashes.held_out(hashes, in_groups)
+        files = [file for group in groups for file in group]
+        image_shards.check_not_outweighed(path, files, found.other_files)
+        return cls(str(path), InFiles.of(files), hashes, labels, held_out, found.places, found.passed_over)
 
     @classmethod
     def _of_shards(cls, name: str, shards: Sequence[Path], split_by_name: bool, field: str | None) -> "ImageSet":
         found = image_shards.read(name, shards, split_by_name, field)
         files = found.files
-        held_out = found.held_out if files.held_out else _every_tenth(found.labels)
+        held_out = found.held_out if files.held_out else image_hashes.held_out(found.hashes, found.labels.numbers)
         return cls(
-            name,
-            found.images,
-            found.labels,
-            found.classes,
-            held_out,
-            files.names(),
-            files.passed_over,
-            found.note,
+            name, found.images, found.hashes, found.labels, held_out, files.names(), files.passed_over, found.note
         )
 
     def apart_from(self, validation: "ImageSet") -> "ImageSet":
-        """Without the images of `validation`, and without a validation split of its own."""
-        nothing_left = AllHeldOutError(f"All of {self.name} is validation data too, so nothing is left to train on.")
-        if isinstance(self.items, np.ndarray):
-            if isinstance(validation.items, np.ndarray) and Path(self.name).samefile(validation.name):
-                raise nothing_left
-            return self
-        kept = ~self.held_out if self.places.get("val") else np.ones(len(self.labels), bool)
-        if not isinstance(validation.items, np.ndarray):
-            theirs = set(validation.items.origins())
-            kept &= [origin not in theirs for origin in self.items.origins()]
-        if not kept.any():
-            raise nothing_left
+        """Without the images of `validation` and their copies, and without a validation split of its own."""
+        if np.array_equal(np.unique(self.hashes), np.unique(validation.hashes)):
+            raise AllHeldOutError(f"All of {self.name} is validation data too, so nothing is left to train on.")
+        training = self._only(~self.held_out, "validation images") if self.places.get("val") else self
+        nothing_held_out = np.zeros(len(training.labels), bool)
+        training = dataclasses.replace(training, held_out=nothing_held_out, places={"train": training.places["train"]})
+        training = training._without_copies_of(validation.hashes)
+        if not len(training.labels):
+            raise ZooError(
+                f"All training images of {self.name} are also in {validation.name}, so nothing is left to train on. "
+                "Name other images in --val-data, or leave it out."
+            )
+        return training
+
+    def _without_copies_of(self, validating: np.ndarray) -> "ImageSet":
+        """Without the training images that have one of these hashes."""
+        is_copy = ~self.held_out & np.isin(self.hashes, validating)
+        emptied = np.setdiff1d(self.labels[is_copy], self.labels[~self.held_out & ~is_copy])
+        rest = self._only(~is_copy, "training images that also validate")
+        return dataclasses.replace(rest, emptied=[*self.emptied, *(self.classes[label] for label in emptied)])
+
+    def _only(self, kept: np.ndarray, what_is_not: str) -> "ImageSet":
         if kept.all():
             return self
-        places = self.places["train"]
+        items = self.items[kept] if isinstance(self.items, np.ndarray) else self.items.only(kept)
+        held_out = self.held_out[kept]
+        places = self.places
         if isinstance(self.items, InShards):  # there the places are the shards
-            places = [places[shard] for shard in np.unique(self.items.places["shard"][kept])]
+            shards = self.items.places["shard"]
+            names = dict(zip(np.unique(shards[~self.held_out]), places["train"], strict=True))
+            places = {**places, "train": [names[shard] for shard in np.unique(shards[kept & ~self.held_out])]}
         return dataclasses.replace(
             self,
-            items=self.items.only(kept),
-            labels=self.labels[kept],
-            held_out=np.zeros(kept.sum(), bool),
-            places={"train": places},
-            passed_over=[counted((~kept).sum(), "validation images"), *self.passed_over],
+            items=items,
+            hashes=self.hashes[kept],
+            labelling=self.labelling.only(kept),
+            held_out=held_out,
+            places=places,
+            passed_over=[f"{what_is_not} ({(~kept).sum():,})", *self.passed_over],
         )
 
     def chosen(self, split: str) -> np.ndarray:
@@ -132,14 +158,15 @@ class ImageSet:
             return f"{size} from {some([place for places in self.places.values() for place in places])}"
         if self.places.get("val"):
             return f"{size} from {some(self.places[split])}"
-        return f"{size}, {'every tenth' if split == 'val' else 'the rest'} of {some(self.places['train'])}"
+        return f"{size}, {'about a tenth' if split == 'val' else 'the rest'} of {some(self.places['train'])}"
 
     def with_classes(self, classes: Sequence[str]) -> "ImageSet":
         """Labelled by place in `classes`, as a validation set that lacks some of the training set's must be."""
-        if tuple(classes) == self.classes:  # two may have one name
-            return self
-        labels = _numbered([self.classes[label] for label in self.labels], classes, self.name)
-        return dataclasses.replace(self, labels=labels, classes=tuple(classes))
+        return dataclasses.replace(self, labelling=self.labelling.among(classes, self.name))
+
+    def for_head(self, size: int, names: Sequence[str] | None = None) -> "ImageSet":
+        """Labelled for a model whose head stays as it is, with `size` outputs and perhaps their `names`."""
+        return dataclasses.replace(self, labelling=self.labelling.for_head(size, names, self.name))
 
     def fingerprint(self, chosen: np.ndarray) -> str:
         """The count, and a hash of the labels and of evenly spaced images."""
@@ -164,6 +191,7 @@ def images(
     crop_share: float | None = None,
     split_by_name: bool = True,
     field: str | None = None,
+    classes: Sequence[str] | None = None,
     processes: int = 0,
     crop_area: float = pictures.LEAST_AREA,
     randaugment: float = 0.0,
@@ -173,9 +201,9 @@ def images(
 ) -> Batches:
     """Global batches of uint8 `inputs` and integer `targets`, from class folders, shards or an .npz file.
 
-    `split` and `repeat` are as in `text`; "val" is the `val` folder beside a `train` folder, or else every
-    tenth image. `image_size`, `resize` and `crop_share` default to the fields of the model's config. `field` names a
-    shard's label.
+    `split` and `repeat` are as in `text`; "val" is the `val` folder beside a `train` folder, or else about a tenth of
+    the images. `image_size`, `resize` and `crop_share` default to the fields of the model's config. `field` names a
+    shard's label. With the `classes` of other batches, the labels are numbered as theirs are.
 
     Only repeating batches are cropped, flipped and augmented, and read by `processes` in place of threads. With `mixup`
     or `label_smoothing` their `targets` are probabilities, and with `stochastic_depth` they have `layer_scales`.
@@ -197,17 +225,21 @@ def images(
     if stochastic_depth and layout.lengths.get("layers", 0) < 2:
         raise ZooError("stochastic_depth needs a model with a stack of two layers or more.")
     found = source if isinstance(source, ImageSet) else ImageSet.open(source, split_by_name, field)
+    if classes is not None:
+        found = found.with_classes(classes)
+    elif found is not source:
+        found = found.for_head(layout.lengths.get("classes", 0))
     chosen = _checked(found, layout, split, batch_size, repeat)
     look = Look(crop, flip, **{**layout.resizing, **asked})
     rows = ImageRows(found.items, chosen, found.labels[chosen], int(image_size), look)
     identity = {"corpus": found.fingerprint(chosen), "image_size": rows.size}
     identity |= {name: value for name, value in vars(look).items() if (name, value) not in USUAL_LOOK.items()}
     if repeat:
-        classes = layout.lengths.get("classes", len(found.classes))
+        outputs = layout.lengths.get("classes", len(found.classes))
         layers = layout.lengths.get("layers", 0)
         fast = not isinstance(found.items, np.ndarray)
         rows = TrainingRows(
-            **vars(rows), seed=seed, augmentation=augmentation, classes=classes, layers=layers, fast=fast
+            **vars(rows), seed=seed, augmentation=augmentation, classes=outputs, layers=layers, fast=fast
         )
         identity |= augmentation.stated() | ({"decoding": "fast"} if fast else {})
     return Batches(
@@ -227,6 +259,11 @@ def images(
 
 def _checked(found: ImageSet, layout: Layout, split: str, batch_size: int, repeat: bool) -> np.ndarray:
     """The split's images, if the model can take them."""
+    if split != "val" and repeat and found.emptied:
+        raise ZooError(
+            f"In {found.name}, every training image of the class {found.emptied[0]!r} also validates, so the class "
+            "would not be trained. Give it images of its own, or take it out of the validation data."
+        )
     if repeat and found.labels.min() == found.labels.max():
         raise ZooError(
             f"{found.name} has only the class {found.classes[found.labels[0]]!r}, so there is nothing to tell apart. "
@@ -238,54 +275,14 @@ def _checked(found: ImageSet, layout: Layout, split: str, batch_size: int, repea
             f"Load it with classes={len(found.classes)}."
         )
     chosen = found.chosen(split)
+    if not len(chosen) and (distinct := len(np.unique(found.hashes))) < len(found.hashes):
+        raise ZooError(
+            f"The split {split!r} of {found.name} is empty: its {len(found.hashes)} images are copies of only "
+            f"{distinct}, and copies stay in one split. Use more images that differ."
+        )
     if len(chosen) < (batch_size if repeat else 1):
         raise ZooError(
             f"{found.name} is too small: the split {split!r} has {len(chosen)} of its {len(found.labels)} images, for "
             f"batches of {batch_size}. Use more images or a smaller batch."
         )
     return chosen
-
-
-def _every_tenth(labels: np.ndarray) -> np.ndarray:
-    """Counted class by class, so that each class is held out in proportion however the data is ordered."""
-    return np.argsort(np.argsort(labels, kind="stable")) % 10 == 9
-
-
-def _numbered(names: Sequence[str], classes: Sequence[str], where: str) -> np.ndarray:
-    number = {name: index for index, name in enumerate(classes)}
-    if strangers := sorted(set(names) - set(number)):
-        raise ZooError(f"{where} has the class {strangers[0]!r}, which the training images lack.")
-    return np.array([number[name] for name in names])
-
-
-def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    if not zipfile.is_zipfile(path):
-        raise ZooError(
-            f"{path} is not a whole .npz file. Image data is a folder of class folders, an .npz file, or shards in "
-            "tar, Parquet or ArrayRecord."
-        )
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            if not {"images", "labels"} <= set(file):
-                raise ZooError(f"{path} must hold the arrays `images` and `labels`; it has: {', '.join(file)}.")
-            pixels = file["images"]
-            labels = file["labels"]
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ZooError(f"Cannot read {path}: {error}") from None
-    if not pixels.size or not (pixels.ndim == 3 or (pixels.ndim == 4 and pixels.shape[3] in (1, 3, 4))):
-        raise ZooError(f"`images` in {path} has shape {pixels.shape}, not [count, height, width] or [..., 1, 3 or 4].")
-    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    if (
-        labels.shape != pixels.shape[:1]
-        or labels.dtype.kind not in "iu"
-        or not 0 <= labels.min() <= labels.max() < 2**20
-    ):
-        raise ZooError(f"`labels` in {path} must be a class number for each image; found {labels.dtype}{labels.shape}.")
-    if pixels.dtype != np.uint8:
-        kind = pixels.dtype.kind
-        if kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
-            pixels = np.rint(pixels * 255)
-        elif kind not in "fiu" or not 0 <= pixels.min() <= pixels.max() <= 255:
-            raise ZooError(f"`images` in {path} must lie between 0 and 255, or be floats between 0 and 1.")
-        pixels = pixels.astype(np.uint8)
-    return pixels[..., 0] if pixels.shape[3:] == (1,) else pixels, labels.astype(np.int64)

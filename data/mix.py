@@ -9,7 +9,7 @@ from zoo.data.building import Job
 from zoo.data.corpus import Corpus
 from zoo.data.documents import Reader, Tally
 from zoo.data.examples import Examples, splits_of
-from zoo.data.finding import Files, Sources, find_files, weighted
+from zoo.data.finding import Files, Sources, find_files, is_same_data, weighted
 from zoo.data.formats.base import Reading
 from zoo.data.formats.tokens import MOST_COPIED, on_disk, open_tokens
 from zoo.data.held_out import Held
@@ -22,6 +22,8 @@ from zoo.errors import AllHeldOutError, ZooError, some
 from zoo.files import PathLike
 
 Opened = Corpus | Examples
+
+TAKE_OUT = "Take it out of --data or of --val-data."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,12 @@ class Mix:
         """
         if not validation:
             return cls._whole(sources, tokenizer, reading, default)._with_own_splits()
-        mix = cls._whole(sources, tokenizer, reading, default, _paths_of(validation, reading))
+        try:
+            mix = cls._whole(sources, tokenizer, reading, default, _paths_of(validation, reading))
+        except AllHeldOutError as error:
+            if is_same_data(sources, validation, reading):
+                raise
+            raise ZooError(f"{error} {TAKE_OUT}") from None
         other = cls._whole(validation, mix.tokenizer, reading, "bytes")
         if other.tokenizer and mix.tokenizer is None:
             raise ZooError(f"--data holds tokens and {other.name} holds text. Name the tokenizer in --tokenizer.")
@@ -68,9 +75,8 @@ class Mix:
         apart: Sequence[File] = (),
     ) -> "Mix":
         """Its records are not split yet."""
-        found = (
-            _find_apart(sources, reading, apart) if apart else [find_files(x, reading) for x, _ in weighted(sources)]
-        )
+        found = [find_files(paths, reading, apart) for paths, _ in weighted(sources)]
+        found = [files.without_validation() for files in found] if apart else found
         ready = {files: Prepared.open(files.paths[0].parent) for files in found if files.kind == "prepared"}
         for files, prepared in ready.items():
             tokenizer = _agreed(files.name, prepared, tokenizer or prepared.tokenizer)
@@ -109,7 +115,7 @@ class Mix:
         for source in self.sources:
             splits = source.records.splits(None, held) if source.records else source.splits.without_validation()
             if not len(splits.train):
-                raise _all_validates(source.name)
+                raise ZooError(f"All of {source.name} is validation data too, so nothing is left to train on. {TAKE_OUT}")
             sources.append(source.with_splits(splits))
         return dataclasses.replace(self, sources=sources, validation=validation)
 
@@ -157,29 +163,6 @@ class Mix:
 
 def _paths_of(sources: Sources, reading: Reading) -> list[File]:
     return [path for each, _ in weighted(sources) for path in find_files(each, reading).paths]
-
-
-def _find_apart(sources: Sources, reading: Reading, apart: Sequence[File]) -> list[Files]:
-    """Each source's files for training, less those `apart` and their copies."""
-    found = []
-    emptied = []
-    for paths, _ in weighted(sources):
-        try:
-            found.append(find_files(paths, reading, apart).without_validation())
-        except AllHeldOutError:
-            emptied.append(find_files(paths, reading))
-    if not emptied:
-        return found
-    own = {cache.content_hash(path) for files in emptied for path in files.paths}
-    if found or own != set(map(cache.content_hash, apart)):
-        raise _all_validates(emptied[0].name)
-    raise AllHeldOutError(f"All of {' + '.join(files.name for files in emptied)} is validation data too.")
-
-
-def _all_validates(name: str) -> ZooError:
-    return ZooError(
-        f"All of {name} is in --val-data too, so none of it could be trained on. Take it out of one of them."
-    )
 
 
 def _agreed(name: str, prepared: Prepared, tokenizer: Tokenizer) -> Tokenizer:

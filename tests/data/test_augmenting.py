@@ -42,9 +42,11 @@ def photos(tmp_path_factory):
 
 @pytest.fixture
 def plain(tmp_path):
-    """Each class has one colour."""
+    """Each class has one colour, but for a corner that tells its images apart."""
     labels = np.arange(30) % 3
-    np.savez(tmp_path / "a.npz", images=np.broadcast_to(COLOURS[labels, None, None], (30, 16, 16, 3)), labels=labels)
+    pixels = np.tile(COLOURS[labels, None, None], (1, 16, 16, 1))
+    pixels[:, -1, -1, 0] = np.arange(30)
+    np.savez(tmp_path / "a.npz", images=pixels, labels=labels)
     return tmp_path / "a.npz"
 
 
@@ -180,7 +182,7 @@ def test_a_jpeg_is_decoded_no_smaller_than_it_is_needed(photos, least_side, size
 
 
 def test_training_sees_nearly_the_pixels_that_pillow_takes_from_the_whole_jpeg(photos):
-    pixels = take(zoo.data.images(photos, layout(), batch_size=27), 1)["inputs"][0][0].astype(int)
+    pixels = take(zoo.data.images(photos, layout(), batch_size=8), 1)["inputs"][0][0].astype(int)
     rng = np.random.default_rng([0, 0])
     side = 96 * np.sqrt(rng.uniform(0.7, 1))
     stretch = (4 / 3) ** rng.uniform(-0.5, 0.5)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import warnings
+import zlib
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def test_the_splits_are_disjoint_cover_every_class_and_keep_their_labels(arrays)
             np.concatenate([b["targets"][b["weights"] == 1] for b in batches]), seen[split] % 5
         )
     assert sorted([*seen["train"], *seen["val"]]) == list(range(50))
-    assert sorted(seen["val"] % 5) == list(range(5))
+    assert set(seen["val"] % 5) == set(seen["train"] % 5) == set(range(5))
 
 
 def test_crops_and_flips_depend_on_seed_and_step_alone(arrays):
@@ -87,7 +88,7 @@ def test_exif_rotation_is_applied(tmp_path):
 def write(root, *names):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (4, 4)).save(root / name, "PNG")
+        Image.new("RGB", (4, 4), zlib.crc32(name.encode()) % 2**24).save(root / name, "PNG")
 
 
 def test_labels_follow_sorted_folder_names_and_strays_are_passed_over(tmp_path):
@@ -124,7 +125,7 @@ def test_floats_up_to_one_are_scaled(tmp_path):
         ({"images": np.zeros((2, 3, 8, 8)), "labels": [0, 1]}, "has shape"),
         ({"images": np.full((2, 8, 8), -1.0), "labels": [0, 1]}, "between 0 and 255"),
         ({"images": np.zeros((2, 8, 8)), "labels": [0]}, "`labels`"),
-        ({"images": np.zeros((2, 8, 8)), "labels": [0, 10]}, "classes=11"),
+        ({"images": np.zeros((11, 8, 8)), "labels": range(11)}, "classes=11"),
         ({"images": np.array([{}, {}]), "labels": [0, 1]}, "allow_pickle"),
     ],
 )

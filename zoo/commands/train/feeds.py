@@ -180,24 +180,33 @@ def _images(
 
     if not options.data or options.tokenizer is not None or options.add_tokens:
         raise ZooError(f"{source.name} takes images: give --data class folders, shards or an .npz, and no tokenizer.")
-    found = ImageSet.open(options.data, reading.split_by_name, reading.field)
+
+    def opened(paths: Any) -> ImageSet:
+        found = ImageSet.open(paths, reading.split_by_name, reading.field)
+        if overrides is None:
+            return found.for_head(inputs.outputs, source.provenance().classes)
+        if "classes" in overrides or not isinstance(source.config, ImageConfig):
+            return found.for_head(overrides.get("classes", inputs.outputs))
+        return found
+
+    found = opened(options.data)
+    known = source.checkpoint.classes() if source.checkpoint else None
+    if known and (by_id := found.for_head(len(known))).classes == known:  # its head has an output for every id
+        found = by_id
     held_out = None
     if options.val_data:
-        held_out = ImageSet.open(options.val_data, reading.split_by_name, reading.field)
+        held_out = opened(options.val_data)
         found = found.apart_from(held_out)
         held_out = held_out.with_classes(found.classes)
     notes = [found.describe()]
-    if overrides is None:
-        found = found.with_classes(source.provenance().classes or found.classes)
-        held_out = held_out and held_out.with_classes(found.classes)
-    elif isinstance(source.config, ImageConfig):
+    if overrides is not None and isinstance(source.config, ImageConfig):
         source = source.override({"classes": overrides.get("classes", len(found.classes))})
         inputs = source.inputs()
-        if source.checkpoint and source.checkpoint.classes() not in (None, found.classes):
+        if known not in (None, found.classes):
             source = dataclasses.replace(source, fresh=Classifier.class_head)
         if source.fresh:
             notes.append(f"the checkpoint has other classes, so its head is replaced by a new one for {inputs.outputs}")
-    elif source.checkpoint and source.checkpoint.classes() not in (None, found.classes):
+    elif known not in (None, found.classes):
         notes.append(
             "the checkpoint has other classes; its head is kept, because the zoo cannot tell which layer it is"
         )
