@@ -16,10 +16,11 @@ from zoo.data.remote.calls import AT_ONCE
 from zoo.data.rows import Rows
 from zoo.errors import ZooError
 
-VERSION = 1  # of the block-wise order, in a saved position
+VERSION = 2  # of the block-wise order, in a saved position
+POOL = 16  # the blocks that a row draws on at a time. Twice as many would be half the size, so twice the requests.
 BATCHES_AHEAD = 8  # read side by side, so that a step does not wait for a request
-BLOCKS_PER_ROW = 2  # the one in use, and the next one for the batches ahead
-SPARE_BLOCKS = 8
+POOLS_PER_ROW = 2  # the one in use, and the next one for the batches ahead
+SPARE_POOLS = 8
 
 
 def shuffle_for(block_sizes: Sequence[int], shares: Sequence[float], batch_size: int) -> dict[str, Any]:
@@ -27,10 +28,16 @@ def shuffle_for(block_sizes: Sequence[int], shares: Sequence[float], batch_size:
     if not any(block_sizes):
         return {}
     sources = [
-        Blockwise(int(size), max(1, round(batch_size * share / sum(shares))))._asdict() if size else None
+        pooled(int(size), max(1, round(batch_size * share / sum(shares))))._asdict() if size else None
         for size, share in zip(block_sizes, shares, strict=True)
     ]
     return {"blockwise": {"version": VERSION, "sources": sources}}
+
+
+def pooled(size: int, lanes: int) -> Blockwise:
+    """The shuffle in which each lane has at most `size` records in hand."""
+    pool = min(POOL, size)
+    return Blockwise(size // pool, lanes, pool)
 
 
 def saved_shuffle(position: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,25 +62,27 @@ def cached(rows: Rows, shuffle: Blockwise | None) -> Rows:
     """The same rows, fetched in blocks if they are in a bucket and come in that order."""
     if not (shuffle and rows.block):
         return rows
-    return dataclasses.replace(rows, collate=_Cache(rows, shuffle.block).collate)
+    return dataclasses.replace(rows, collate=_Cache(rows, shuffle).collate)
 
 
 class _Cache:
     """Any number of threads may collate. A block that several of them need is fetched once."""
 
-    def __init__(self, rows: Rows, size: int) -> None:
+    def __init__(self, rows: Rows, shuffle: Blockwise) -> None:
         self._rows = rows
-        self._size = size
+        self._size = shuffle.block
+        self._blocks_per_pool = shuffle.pool
         self._capacity = 0
         self._blocks: collections.OrderedDict[int, concurrent.futures.Future[Batch]] = collections.OrderedDict()
         self._lock = threading.Lock()
-        self._pool = concurrent.futures.ThreadPoolExecutor(AT_ONCE)
+        self._threads = concurrent.futures.ThreadPoolExecutor(AT_ONCE)
 
     def collate(self, numbers: np.ndarray, weighted: bool) -> Batch:
         if not len(numbers):
             return self._rows.collate(numbers, weighted)
         with self._lock:
-            self._capacity = max(self._capacity, BLOCKS_PER_ROW * len(numbers) + SPARE_BLOCKS)
+            pools = POOLS_PER_ROW * len(numbers) + SPARE_POOLS
+            self._capacity = max(self._capacity, pools * self._blocks_per_pool)
             coming = [self._block(block) for block in (numbers // self._size).tolist()]
         blocks = [future.result() for future in coming]
         offsets = (numbers % self._size).tolist()
@@ -87,7 +96,7 @@ class _Cache:
         future = self._blocks.pop(block, None)
         if future is None or (future.done() and future.exception()):
             numbers = np.arange(block * self._size, min((block + 1) * self._size, self._rows.count))
-            future = self._pool.submit(self._rows.collate, numbers, False)
+            future = self._threads.submit(self._rows.collate, numbers, False)
         self._blocks[block] = future
         if len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)

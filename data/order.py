@@ -8,10 +8,10 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import grain
 import numpy as np
 
 ROUNDS = 4
@@ -19,54 +19,72 @@ ROUNDS_IF_SMALL = 16  # in a small square, few rounds leave neighbours together
 SMALL = 2**16
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 MIXER = np.uint64(0xBF58476D1CE4E5B9)
-LONGEST = 2**50  # places in one source
+SMALLEST_WEIGHT = 100  # a mix's shares are scaled to whole numbers, of which this is the smallest
+
+Count = TypeVar("Count", int, np.ndarray)
 
 
 class Interleaving:
-    """Which source each place of a mix draws on, and how many places before it did."""
+    """Which source each place of a mix draws on, and how many places before it did.
+
+    The first source takes its share of the places at even distances, the second its share of those left, and so on.
+    That is the order of Grain's `mix`, which cannot tell how many places a source has had.
+    """
 
     def __init__(self, shares: Sequence[float]) -> None:
-        self._sources = len(shares)
-        streams = [grain.MapDataset.range(n * LONGEST, (n + 1) * LONGEST) for n in range(len(shares))]
-        self._mix = grain.MapDataset.mix(streams, shares) if len(shares) > 1 else None
+        scale = SMALLEST_WEIGHT / min(shares)
+        self._weights = [int(min(share * scale, sys.float_info.max)) for share in shares]
 
     def __call__(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self._mix is None:
-            return np.zeros_like(places), places
-        return np.divmod([self._mix[place] for place in places.tolist()], LONGEST)
+        is_small = (int(places.max(initial=0)) + 1) * sum(self._weights) < 2**63
+        places = places.astype(np.int64 if is_small else object)
+        before = np.stack(self._counts(places))
+        sources = (np.stack(self._counts(places + 1)) > before).argmax(0)
+        return sources, before[sources, np.arange(len(places))].astype(np.int64)
 
     def taken(self, place: int) -> list[int]:
-        """How many of the places before this one each source has had: as many as its next one tells."""
-        found: dict[int, int] = {}
-        while len(found) < self._sources:
-            (source,), (before,) = self(np.array([place]))
-            found.setdefault(int(source), int(before))
-            place += 1
-        return [found[source] for source in range(self._sources)]
+        """How many of the places before this one each source has had."""
+        return self._counts(int(place))
+
+    def _counts(self, places: Count) -> list[Count]:
+        counts = []
+        total = sum(self._weights)
+        for weight in self._weights:
+            left = places * (total - weight) // total
+            counts.append(places - left)
+            places = left
+            total -= weight
+        return counts
 
 
 class Blockwise(NamedTuple):
     """A shuffle for records that are fetched a `block` of neighbours at a time.
 
-    An epoch's blocks are shuffled, and so are the records in each. That sequence is cut into as many stretches as
-    there are `lanes`, and successive places take from the lanes in turn. With a lane for each row of the batch, a row
-    uses up one block after another, so no block is shared out among the hosts, however many they are.
+    The blocks are dealt into pools. The source is cut into `pool` equal parts and each pool gets a random block of
+    every part, so that it is a fair sample even of a sorted source. The records in each pool are shuffled. The sequence
+    of pools is cut into as many stretches as there are `lanes`, and successive places take from the lanes in turn.
+    With a lane for each row of the batch, a row uses up one pool after another, so no block is shared out among the
+    hosts, however many they are.
     """
 
     block: int
     lanes: int
+    pool: int = 1
 
     def __call__(self, places: np.ndarray, count: int, seed: int) -> np.ndarray:
         epochs, in_epoch = np.divmod(places, count)
         turns, lanes = np.divmod(in_epoch, self.lanes)
         length, longer = divmod(count, self.lanes)  # the first lanes have one record more
         records = lanes * length + np.minimum(lanes, longer) + turns
-        blocks = count // self.block
-        in_full = records < blocks * self.block  # the records after the last full block stay where they are
+        size = self.pool * self.block
+        pools = count // size
+        in_full = records < pools * size  # the records after the last full pool stay where they are
         if in_full.any():
-            endless = (epochs * blocks * self.block + records)[in_full]
-            starts = shuffle(endless // self.block, blocks, seed) * self.block
-            records[in_full] = starts + shuffle(endless, self.block, seed)
+            epochs = epochs[in_full]
+            pooled = records[in_full]
+            parts, in_block = np.divmod(shuffle(epochs * pools * size + pooled, size, seed), self.block)
+            in_part = shuffle((epochs * self.pool + parts) * pools + pooled // size, pools, seed)
+            records[in_full] = (parts * pools + in_part) * self.block + in_block
         return records
 
 
