@@ -56,7 +56,7 @@ class Reader:
             if self._options.pairs and sample and not any(isinstance(x, dict) for _, x in sample):
                 raise ZooError(f"{path} holds plain text. Pairs are records with `prompt`, `chosen` and `rejected`.")
             if sample:
-                return self._form([key for _, x in sample if isinstance(x, dict) for key in x])
+                return self._form_in([record for _, record in sample])
         return None
 
     def documents(self, path: File) -> Iterator[Iterable[str]]:
@@ -75,7 +75,7 @@ class Reader:
                 self.refuse(f"{where} {text.reason}.")
                 continue
             elif not text or text.isspace():
-                self.tally.empty += 1
+                self._pass_over(where, record)
                 continue
             elif len(text) > base.MOST_CHARACTERS:
                 raise base.too_large(where)
@@ -102,6 +102,14 @@ class Reader:
         self.tally.broken += 1
         self.tally.first_broken = self.tally.first_broken or message
 
+    def _pass_over(self, where: str, record: Any) -> None:
+        """A record without text is empty, unless it is an example."""
+        names = [name for name, value in record.items() if value] if isinstance(record, dict) else []
+        if not self._options.field and (answer := self._form(name for name in names if _fold(name) != "text")):
+            self.refuse(f"{where} has `{answer}` and no text, among documents. Keep examples in a file of their own.")
+        else:
+            self.tally.empty += 1
+
     def _records(self, path: File, raw: Any) -> Any:
         kind = form(path)
         field = self._options.field
@@ -127,9 +135,10 @@ class Reader:
         beside = chat_records.form_of({_fold(name) for name in names} - {"text"}, None)
         if beside and matches and not self._options.field and not self.notes:
             self.notes.append(f"from the field 'text'; --field {beside} would train on the answers alone")
-        if not sample or len(matches) == 1:
+        holds_examples = self._form_in(sample)
+        if not sample or (len(matches) == 1 and not holds_examples):
             return matches[0] if matches else wanted
-        if self._form(names):
+        if holds_examples:
             raise ZooError(
                 f"{path} holds prompts with answers, and the files before it documents. To mix them, give each a "
                 "weight: PATH:1 PATH:1."
@@ -162,12 +171,21 @@ class Reader:
     def _form(self, names: Iterable[Any]) -> str | None:
         field = self._options.field and _fold(self._options.field)
         if self._options.pairs:
-            return preferences.SIDES[0]
+            return preferences.form_of(map(_fold, names))
         return chat_records.form_of(map(_fold, names), field)
 
+    def _form_in(self, records: Sequence[Any]) -> str | None:
+        """A null is an absent field. In a table that is an empty cell, so a blank `text` is absent too."""
+        fields = [(_fold(name), value) for x in records if isinstance(x, dict) for name, value in x.items()]
+        filled = {name for name, value in fields if (value.strip() if isinstance(value, str) else value is not None)}
+        # Examples whose answers are all missing are broken examples, and not documents made of their prompts.
+        return self._form(filled) or self._form(name for name, _ in fields if name != "text" or name in filled)
+
     def _columns(self, names: Sequence[str]) -> list[str] | None:
-        wanted = chat_records.FIELDS if self._form(names) else (_fold(self._options.field or "text"),)
-        wanted += preferences.SIDES if self._options.pairs else ()
+        """Only its values tell whether a column `text` beside those of examples is in use."""
+        wanted: tuple[str, ...] = (_fold(self._options.field or "text"),)
+        if self._form([name for name in names if _fold(name) != "text"]):
+            wanted += chat_records.FIELDS
         return [name for name in names if _fold(name) in wanted] or None
 
 

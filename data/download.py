@@ -6,8 +6,6 @@ from pathlib import Path
 
 from zoo.errors import ZooError
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-
 
 def download(name: str, files: Sequence[str], progress: bool = False) -> Path:
     """The folder that holds those of `files` that "org/name" or "org/name@revision" has. It is named by the commit."""

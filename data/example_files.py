@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from zoo.data import framing
-from zoo.data.chats import preferences, records
+from zoo.data.chats import nulls, preferences, records
 from zoo.data.chats.conversation import Completion, Conversation, Marked
 from zoo.data.documents import Reader
-from zoo.data.finding import form
 from zoo.data.formats.base import Reading
 from zoo.data.formats.streams import bad_text
 from zoo.data.remote.paths import File
@@ -35,13 +34,12 @@ class ExampleReader:
 
     def texts(self, path: File) -> Iterator[Marked]:
         """Of a pair, the chosen one and then the rejected."""
-        has_filled_nulls = form(path) == "Parquet"  # there every object has the keys of all the others
         for where, record in self._reader.records(path):
             if isinstance(record, dict) and not any(record.values()):
                 self._reader.tally.empty += 1
                 continue
             try:
-                texts = self._texts(_without_nulls(record) if has_filled_nulls else record)
+                texts = self._texts(nulls.unfilled(record))
             except framing.SetupError:
                 raise
             except ZooError as error:
@@ -57,7 +55,8 @@ class ExampleReader:
     def notes(self) -> list[str]:
         tally = self._reader.tally
         template = self._tokenizer.chat_template() or ""
-        unread = sorted(self._unread | {name for name in self._of_messages if name not in template})
+        both = template + (self._tokenizer.chat_template(with_tools=True) or "")
+        unread = sorted(self._unread | {name for name in self._of_messages if name not in both})
         notes = [
             f"{counted(self.counts[name], noun)} {fate}" for name, (noun, fate) in COUNTED.items() if self.counts[name]
         ]
@@ -89,12 +88,6 @@ class ExampleReader:
         if bad_text(text.text):
             _check_texts(record)
         return text
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _check_texts(value: Any) -> None:

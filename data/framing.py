@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data.chats import answers
+from zoo.data import pieces
+from zoo.data.chats import answers, pins
 from zoo.data.chats.conversation import Completion, Conversation, Marked, Message
 from zoo.data.chats.template import Template
 from zoo.data.spelling import Spelling
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 
-# For Alpaca's records, if the tokenizer has no template of its own.
+# For records like Alpaca's, if the tokenizer has no template of its own.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'user' %}{{ '### Instruction:\\n' + message.content + '\\n\\n### Response:\\n' }}"
@@ -68,6 +69,7 @@ def prompt_text(tokenizer: Tokenizer, conversation: Conversation) -> str:
         conversation = dataclasses.replace(conversation, messages=[*earlier, unfinished])
     try:
         template.check_prompt(conversation)
+        pins.check_calls(template, conversation)
         today = datetime.datetime.now().strftime
         text = template.render(conversation, add_generation_prompt=not last.is_answer, strftime_now=today)
         if last.is_answer and UNFINISHED not in text:
@@ -102,14 +104,15 @@ def marked(tokenizer: Tokenizer, example: Conversation | Completion, counts: col
         return found
     # Without a special token, the model would never learn to stop.
     ends_in_answer = example.messages[-1].is_answer and example.messages[-1].learned
-    return Marked(found.text if ends_in_answer else found.text[: found.learned[-1][1]], found.learned, closed=False)
+    text = found.text.removesuffix(template.trailer) if ends_in_answer else found.text[: found.learned[-1][1]]
+    return Marked(text, found.learned, closed=False)
 
 
 def examples(tokenizer: Tokenizer, texts: Sequence[Marked]) -> list[Example]:
     """Each text is tokenized once and whole. A token is learned if any of it lies in an answer."""
     spelling = _spelling(tokenizer)
     found = []
-    for text, whole in zip(texts, tokenizer.encode_batch([each.text for each in texts]), strict=True):
+    for text, whole in zip(texts, pieces.encode(tokenizer, [each.text for each in texts]), strict=True):
         ids, learned = spelling.mark(text.text, whole, text.learned)
         if not text.closed and not is_ended(tokenizer, text.text, ids):
             ids = np.append(ids, np.int32(tokenizer.eot))
@@ -126,9 +129,9 @@ def examples(tokenizer: Tokenizer, texts: Sequence[Marked]) -> list[Example]:
 
 def stop_tokens(tokenizer: Tokenizer) -> list[int]:
     """End-of-text, and the special token that the template ends an answer with, if it has another."""
-    source = tokenizer.chat_template()
-    stop = _answer_stop(tokenizer, _template(tokenizer, source, "{}")) if source else None
-    return sorted({tokenizer.eot, tokenizer.eot if stop is None else stop})
+    sources = filter(None, (tokenizer.chat_template(), tokenizer.chat_template(with_tools=True)))
+    stops = [_answer_stop(tokenizer, _template(tokenizer, source, "{}")) for source in sources]
+    return sorted({tokenizer.eot, *(stop for stop in stops if stop is not None)})
 
 
 def learns_to_stop(tokenizer: Tokenizer) -> bool:
@@ -142,9 +145,17 @@ def learns_to_stop(tokenizer: Tokenizer) -> bool:
 
 def continuation(tokenizer: Tokenizer, ids: list[int], after_text: bool) -> str:
     """The text of `ids`. SentencePiece drops the space before a text's first word, but not one `after_text`."""
-    lead = tokenizer.encode("a").tolist() if after_text else []
-    lead += [tokenizer.eot] if lead and tokenizer.is_byte(lead[-1]) else []  # or a broken byte after it would spoil it
-    return tokenizer.spell([*lead, *ids]).removeprefix(tokenizer.spell(lead))
+    return spelled_after(tokenizer, lead(tokenizer) if after_text else [], ids)
+
+
+def lead(tokenizer: Tokenizer) -> list[int]:
+    """Ids that stand for any text before others."""
+    ids = tokenizer.encode("a").tolist()
+    return [*ids, tokenizer.eot] if ids and tokenizer.is_byte(ids[-1]) else ids  # a broken byte would spoil that one
+
+
+def spelled_after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
+    return tokenizer.spell([*before, *ids]).removeprefix(tokenizer.spell(before))
 
 
 def with_plain_template(tokenizer: Tokenizer) -> Tokenizer:

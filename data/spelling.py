@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from zoo.data.pieces import encode
 from zoo.data.tokenizer import BYTE_LETTERS, BYTE_TOKEN, Tokenizer
 
 BLANKS = b" \t\n\r\x0b\x0c"
+BLOCK = 2**16  # tokens that are spelled at once. `bytes.join` takes 80 bytes for each.
 IS_INK = np.array([byte not in BLANKS for byte in range(256)])
 
 
@@ -19,7 +21,7 @@ class Spelling:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._pieces = _pieces(tokenizer)
-        self._sizes = np.array([len(piece) for piece in self._pieces])
+        self._sizes = np.array([len(piece) for piece in self._pieces], np.int32)
 
     def mark(self, text: str, ids: np.ndarray, spans: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
         """The `ids` of `text`, and for each whether it overlaps one of the `spans` of characters.
@@ -35,12 +37,12 @@ class Spelling:
         elif _ink(spelled) == _ink(b"".join(parts)):
             places = _places(spelled, parts, parts)
         else:  # it normalizes the text
-            apart = self._tokenizer.encode_batch(texts)
+            apart = encode(self._tokenizer, texts)
             respelled = [self._spell(part) for part in apart]
             if _ink(spelled) != _ink(b"".join(respelled)):
                 return np.concatenate(apart), np.repeat(np.arange(len(apart)) % 2 == 1, list(map(len, apart)))
             places = _places(spelled, parts, respelled)
-        ends = np.cumsum(self._sizes[ids])
+        ends = np.cumsum(self._sizes[ids], dtype=np.int64)
         firsts = ends.searchsorted(places[::2], "right")
         lasts = ends.searchsorted(places[1::2], "left")
         marks = np.zeros(len(ids), bool)
@@ -50,7 +52,8 @@ class Spelling:
         return ids, marks
 
     def _spell(self, ids: np.ndarray) -> bytes:
-        return b"".join(map(self._pieces.__getitem__, ids.tolist()))
+        blocks = (ids[start : start + BLOCK].tolist() for start in range(0, len(ids), BLOCK))
+        return b"".join(b"".join(map(self._pieces.__getitem__, block)) for block in blocks)
 
 
 def _ink(text: bytes) -> bytes:

@@ -8,17 +8,16 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from zoo.data.download import TOKENIZER_FILES, download
+from zoo.data import tokenizer_files
+from zoo.data.tokenizer_files import MATCHED_AS_IT_IS, AddedToken, content_of
 from zoo.errors import ZooError
 from zoo.files import PathLike, read_text
 
-ALIASES = {"gpt2": "openai-community/gpt2"}
 BYTE_EOT = 0xFF  # never occurs in UTF-8
 BYTE_EOT_TEXT = "\udcff"  # Python's way to hold that byte in a text. Users' texts are checked for it.
 USUAL_EOTS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -27,7 +26,6 @@ PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
 OTHERS = tuple(byte for byte in range(256) if byte not in PRINTABLE)
 BYTE_LETTERS = tuple(chr(byte if byte in PRINTABLE else 256 + OTHERS.index(byte)) for byte in range(256))
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-MATCHED_AS_IT_IS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +51,18 @@ class Tokenizer:
         name = os.fspath(source)
         if name == "bytes":
             return cls()
-        file = _locate(name)
+        file = tokenizer_files.locate(name)
         try:
             definition = read_text(file, "tokenizer")
-            config = _read_settings(file.parent)
+            config = tokenizer_files.read_settings(file.parent)
+            named = tokenizer_files.named_tokens(file.parent, config)
+            described = tokenizer_files.numbered_tokens(config)
         except (ValueError, TypeError) as error:
             raise ZooError(f"Cannot read the tokenizer {name}: {error}") from None
+        _compile(name, definition)  # it refuses a file that is no tokenizer
+        definition = _with_added(name, definition, named, described)
         engine = _compile(name, definition)
-        for token in [*(_content(config.get(key)) for key in ("eos_token", "sep_token")), *USUAL_EOTS]:
+        for token in [*(content_of(config.get(key)) for key in ("eos_token", "sep_token")), *USUAL_EOTS]:
             if token and engine.token_to_id(token) is not None:
                 return cls(name, engine.token_to_id(token), definition, json.dumps({**config, "eos_token": token}))
         raise ZooError(f"The tokenizer {name} has no end-of-text token. Set eos_token in its tokenizer_config.json.")
@@ -106,7 +108,7 @@ class Tokenizer:
         if self.definition is None:
             return {"bos_token": "", "eos_token": BYTE_EOT_TEXT}
         settings = self._settings
-        tokens = {key: text for key in settings if key.endswith("_token") and (text := _content(settings[key]))}
+        tokens = {key: text for key in settings if key.endswith("_token") and (text := content_of(settings[key]))}
         if "bos_token" not in settings and self.prefix:
             tokens["bos_token"] = self.spell(self.prefix)
         elif "bos_token" not in settings and settings.get("tokenizer_class", "GPT").startswith("GPT"):
@@ -114,10 +116,7 @@ class Tokenizer:
         return tokens
 
     def chat_template(self, with_tools: bool = False) -> str | None:
-        template = self._settings.get("chat_template")
-        if not isinstance(template, list):
-            return template
-        named = {entry.get("name"): entry.get("template") for entry in template}
+        named = tokenizer_files.named_templates(self._settings)
         return named["tool_use"] if with_tools and "tool_use" in named else named.get("default")
 
     def with_chat_template(self, template: str) -> "Tokenizer":
@@ -131,14 +130,10 @@ class Tokenizer:
         if not new:
             return self
         files = self.files()
-        definition = json.loads(files["tokenizer.json"])
-        free = itertools.count(self.vocab_size)
-        for token in new:
-            number = self.vocab[token] if token in self.vocab else next(free)
-            entry = {"id": number, "content": token, **MATCHED_AS_IT_IS, "special": False}
-            definition["added_tokens"] = [*(definition.get("added_tokens") or ()), entry]
+        entries = [{"content": token, **MATCHED_AS_IT_IS, "special": False} for token in new]
+        definition = _with_added(self.name, files["tokenizer.json"], entries)
         settings = self.settings if self.definition else json.dumps(files["tokenizer_config.json"])
-        return Tokenizer(f"{self.name} + {len(new)} added", self.eot, json.dumps(definition), settings)
+        return Tokenizer(f"{self.name} + {len(new)} added", self.eot, definition, settings)
 
     def files(self) -> dict[str, Any]:
         """The files that transformers reads it from.
@@ -146,7 +141,7 @@ class Tokenizer:
         Any other class than this one builds a tokenizer in its own way, whatever tokenizer.json says.
         """
         tokens = {"eos_token": USUAL_EOTS[0]} if self.definition is None else self.special_tokens
-        settings = {**tokens, **self._settings, "tokenizer_class": "PreTrainedTokenizerFast"}
+        settings = {**tokens, **self._settings, **self._token_lists(), "tokenizer_class": "PreTrainedTokenizerFast"}
         settings.pop("auto_map", None)  # it names code, which is not exported
         return {"tokenizer.json": self.definition or json.dumps(_bytes_definition()), "tokenizer_config.json": settings}
 
@@ -185,6 +180,17 @@ class Tokenizer:
         """Whether it is one of those that spell, byte by byte, a character that has no token."""
         return self.definition is not None and bool(BYTE_TOKEN.fullmatch(self._engine.id_to_token(token) or ""))
 
+    def _token_lists(self) -> dict[str, Any]:
+        """Those in the settings, with the definition's tokens alone. From any others, transformers would make ids."""
+        lists: dict[str, Any] = {}
+        if "added_tokens_decoder" in self._settings:
+            tokens = json.loads(self.definition or "{}").get("added_tokens") or ()
+            lists["added_tokens_decoder"] = {str(token.pop("id")): token for token in tokens}
+        for key in tokenizer_files.SPECIAL_LISTS:
+            if isinstance(listed := self._settings.get(key), list):
+                lists[key] = [token for token in listed if content_of(token) in self.added]
+        return lists
+
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
         return json.loads(self.settings)
@@ -205,29 +211,30 @@ def _compile(name: str, definition: str) -> Any:
         raise ZooError(f"{name} is not a Hugging Face tokenizer.json: {error}") from None
 
 
-def _locate(name: str) -> Path:
-    """The tokenizer.json of a path or a Hub repository."""
-    path = Path(name).expanduser()
-    if name in ALIASES and not (path / "tokenizer.json").exists():
-        path = download(ALIASES[name], TOKENIZER_FILES)
-    elif not (path.exists() or name.startswith((".", "/", "~")) or name.endswith(".json")):
-        path = download(name.removeprefix("hf:"), TOKENIZER_FILES)
-    if not (file := path if path.is_file() else path / "tokenizer.json").is_file():
-        raise ZooError(f"There is no tokenizer.json at {name}. A tokenizer is 'bytes', a Hub name or a path.")
-    return file
+def _with_added(name: str, definition: str, named: Sequence[AddedToken], described: Sequence[AddedToken] = ()) -> str:
+    """`definition` with these added tokens, or as it is if it has them. Those that are new get the next free ids.
 
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    _, *files, template = (folder / name for name in TOKENIZER_FILES)
-    settings: dict[str, Any] = {}
-    for file in filter(Path.exists, files):
-        settings = {**json.loads(read_text(file, "tokenizer")), **settings}
-    return {**settings, "chat_template": read_text(template, "chat template")} if template.exists() else settings
-
-
-def _content(token: Any) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None
+    How the `described` ones are matched in a text overrides what the definition says.
+    """
+    if not named and not described:
+        return definition
+    content = json.loads(definition)
+    added = {token["content"]: token for token in content.get("added_tokens") or ()}
+    changed = {}
+    for token in described:
+        known = added.get(token["content"])
+        if known is None or any(known.get(flag) != token[flag] for flag in MATCHED_AS_IT_IS):
+            changed[token["content"]] = token
+    for token in named:
+        if token["content"] not in added:
+            changed.setdefault(token["content"], token)
+    if not changed:
+        return definition
+    vocab = _compile(name, definition).get_vocab()
+    free = itertools.count(max(vocab.values()) + 1)
+    for text, token in changed.items():
+        added[text] = {"id": vocab[text] if text in vocab else next(free), **token}
+    return json.dumps({**content, "added_tokens": list(added.values())})
 
 
 def _bytes_definition() -> dict[str, Any]:

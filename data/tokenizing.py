@@ -3,9 +3,7 @@
 import collections
 import concurrent.futures
 import functools
-import itertools
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -13,16 +11,12 @@ import numpy as np
 
 from zoo.data import framing
 from zoo.data.chats.conversation import Marked
+from zoo.data.pieces import pieces
 from zoo.data.tokenizer import Tokenizer
 
 # In characters.
-PIECE = 2**16
-CONTEXT = 256
-LONGEST_PIECE = 2**20
 OVERHEAD = 32  # of a text, however short
-TRIES = 8  # cuts of each kind
-BATCH = min(2**18 * (os.cpu_count() or 1), 2**23)  # characters
-PLACES = tuple(map(re.compile, (r"(?<=\S)\s", r"(?<=\w)\W", r"(?s).")))  # to cut before, best first
+BATCH = min(2**18 * (os.cpu_count() or 1), 2**23)
 
 
 class Piece(NamedTuple):
@@ -103,38 +97,3 @@ def _placed(documents: Iterable[Iterable[str]], tokenizer: Tokenizer) -> Iterato
             text = following
             is_first = False
         yield Piece(text, is_first, True)
-
-
-def pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
-    """A document in pieces that give the same tokens as the whole. Where it is cut depends on its text alone."""
-    if tokenizer.definition is None:
-        yield from blocks
-        return
-    text = ""
-    target = PIECE
-    for block in blocks:
-        text += block
-        while len(text) > target + PIECE:
-            if cut := _safe_cut(text, target, tokenizer) or (target >= LONGEST_PIECE and (target, target)):
-                yield text[: cut[0]]
-                text = text[cut[1] :]
-                target = PIECE
-            else:
-                target += PIECE
-    if text:
-        yield text
-
-
-def _safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """Where one piece may end and the next start, soon after `start`, without changing the tokens around."""
-    for place in PLACES:
-        for match in itertools.islice(place.finditer(text, start, start + PIECE - CONTEXT), TRIES):
-            at = match.start()
-            left = text[max(0, at - CONTEXT) : at]
-            right = text[at : at + CONTEXT]
-            whole, before, *afters = tokenizer.encode_batch([left + right, left, right, right[1:]])
-            # SentencePiece puts a space before each piece, which then stands for the one between them.
-            for skip, after in enumerate(afters[: 2 if right[0] == " " else 1]):
-                if np.array_equal(whole, np.concatenate([before, after])):
-                    return at, at + skip
-    return None

@@ -6,35 +6,18 @@ answer lies in the gap between two such messages, less what the template writes 
 
 import bisect
 import collections
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from zoo.data.chats import sandbox
-from zoo.data.chats.conversation import Conversation, Marked, Message
-from zoo.data.chats.template import TAG, Template
+from zoo.data.chats import pins
+from zoo.data.chats.conversation import Conversation, Marked, Message, Span
+from zoo.data.chats.template import Template
 from zoo.errors import ZooError
 
-Span = tuple[int, int]
-
-# A pin is digits alone, which pass through filters like tojson and upper: this number, its kind, and a message's index.
-PIN = "7391058642073"
-PINS = re.compile(rf"{PIN}(\d)(\d{{8}})")
-START, END, MARK_START, MARK_END = range(4)
-# Templates trim a text, and test it for tags like <tool_response> or /no_think. So pins go inside of those.
-HEAD = re.compile(rf"\s*(?:(?:{TAG})\s*)?")
-TAIL = re.compile(rf"(?:(?:{TAG}|/\w+))?\Z")
-LONGEST_TAG = 40
 THINK = re.compile(r"</?think>")
 ADD_MARKS = "Put {% generation %} and {% endgeneration %} around the answers in a --chat-template"
-
-
-class Pin(NamedTuple):
-    place: int
-    kind: int
-    message: int
 
 
 class Gap(NamedTuple):
@@ -50,13 +33,13 @@ class Gap(NamedTuple):
 def find(template: Template, conversation: Conversation, counts: collections.Counter[str]) -> Marked:
     """`counts` gains the answers that are "unlearned", and those that the template has "shortened"."""
     template.check(conversation)
+    pins.check_calls(template, conversation)
     text = template.render(conversation)
-    pins = _pins(template, conversation, text)
-    marks = _marks(pins)
+    given, marks, masked = pins.locate(template, conversation, text)
     ends = [stop for _, stop in marks]
     unlearned: set[Span] = set()
     spans = []
-    for gap in _gaps(conversation.messages, [pin for pin in pins if pin.kind in (START, END)], len(text)):
+    for gap in _gaps(conversation.messages, given, len(text.removesuffix(template.trailer))):
         counts["shortened"] += _shortened(text[gap.start : gap.stop], gap.answers)
         if template.has_marks:
             own = marks[bisect.bisect_right(ends, gap.start) : bisect.bisect_right(ends, gap.stop)]
@@ -65,86 +48,52 @@ def find(template: Template, conversation: Conversation, counts: collections.Cou
         spans += own
         unlearned.update(_unlearned(own, gap.answers))
         counts["unlearned"] += sum(not (own and answer.learned) for answer in gap.answers)
-    return Marked(text, [span for span in (marks if template.has_marks else spans) if span not in unlearned])
+    learned = [span for span in (marks if template.has_marks else spans) if span not in unlearned]
+    return Marked(text, _without(learned, masked))
 
 
-def _pin(kind: int, message: int = 0) -> str:
-    return f"{PIN}{kind}{message:08}"
+def _without(spans: Sequence[Span], masked: Sequence[Span]) -> list[Span]:
+    """Both are in the order of the text."""
+    ends = [stop for _, stop in masked]
+    left = []
+    for start, stop in spans:
+        index = bisect.bisect_right(ends, start)
+        rest = start
+        while index < len(masked) and masked[index][0] < stop:
+            if rest < masked[index][0]:
+                left.append((rest, masked[index][0]))
+            rest = masked[index][1]
+            index += 1
+        if rest < stop or rest == start:
+            left.append((rest, stop))
+    return left
 
 
-def _is_pinned(message: Message) -> bool:
-    return not message.is_answer and (message.role != "system" or bool(message.content.strip()))
-
-
-def _parts(content: str) -> tuple[str, str, str]:
-    """What stands before the pins, between them and after them."""
-    start = HEAD.match(content).end()  # type: ignore[union-attr]
-    end = max(start, len(content.rstrip()))
-    stop = TAIL.search(content, max(start, end - LONGEST_TAG), end).start()  # type: ignore[union-attr]
-    return content[:start], content[start:stop], content[stop:]
-
-
-def _pins(template: Template, conversation: Conversation, text: str) -> list[Pin]:
-    """With their places in `text`."""
-    messages = list(conversation.messages)
-    for index, message in enumerate(messages):
-        if _is_pinned(message):
-            head, body, tail = _parts(message.content)
-            content = f"{head}{_pin(START, index)}{body}{_pin(END, index)}{tail}"
-            messages[index] = Message(message.role, content, extras=message.extras)
-    marks = {sandbox.GENERATION_START: _pin(MARK_START), sandbox.GENERATION_END: _pin(MARK_END)}
-    parts = PINS.split(template.render(dataclasses.replace(conversation, messages=messages), **marks))
-    if "".join(parts[::3]) != text:
-        raise ZooError("the chat template changes the text of a message, so the answers cannot be told from the rest")
-    places = itertools.accumulate(map(len, parts[::3]))
-    pins = [Pin(place, int(kind), int(n)) for place, kind, n in zip(places, parts[1::3], parts[2::3], strict=False)]
-    written = {pin.message for pin in pins if pin.kind == END}
-    for index, message in enumerate(messages):
-        if _is_pinned(message) and index not in written:
-            raise ZooError(
-                f"the chat template leaves out message {index + 1}, of the role `{message.role}`. "
-                "Remove that, or give a --chat-template that writes it"
-            )
-    return pins
-
-
-def _marks(pins: Sequence[Pin]) -> list[Span]:
-    starts = [pin.place for pin in pins if pin.kind == MARK_START]
-    stops = [pin.place for pin in pins if pin.kind == MARK_END]
-    return [(start, stop) for start, stop in zip(starts, stops, strict=False) if start < stop]
-
-
-def _gaps(messages: Sequence[Message], pins: Sequence[Pin], length: int) -> Iterator[Gap]:
+def _gaps(messages: Sequence[Message], given: Sequence[pins.Pin], length: int) -> Iterator[Gap]:
     """A template may move a system prompt, so the pins need not come in the order of the messages."""
-    ends = {pin.message: number for number, pin in enumerate(pins) if pin.kind == END}
-    indices = [index for index, message in enumerate(messages) if message.is_answer or _is_pinned(message)]
-    given: list[int] = []
+    ends = {pin.number: number for number, pin in enumerate(given) if pin.kind == pins.END}
+    indices = [index for index, message in enumerate(messages) if message.is_answer or pins.is_pinned(message)]
+    asked: list[int] = []
     for is_answer, group in itertools.groupby(indices, lambda index: messages[index].is_answer):
         if not is_answer:
-            given = list(group)
+            asked = list(group)
             continue
         answers = [messages[index] for index in group]
         last = -1
-        if given:
-            anchor = next((index for index in reversed(given) if messages[index].role != "system"), given[-1])
+        if asked:
+            anchor = next((index for index in reversed(asked) if messages[index].role != "system"), asked[-1])
             last = ends[anchor]
-            while last + 1 < len(pins) and anchor < pins[last + 1].message <= given[-1]:
+            while last + 1 < len(given) and anchor < given[last + 1].number <= asked[-1]:
                 last += 1
-        start, before = (pins[last].place, messages[pins[last].message]) if given else (0, None)
-        if last + 1 < len(pins):
-            yield Gap(start, pins[last + 1].place, before, answers, messages[pins[last + 1].message])
+        start, before = (given[last].place, messages[given[last].number]) if asked else (0, None)
+        if last + 1 < len(given):
+            yield Gap(start, given[last + 1].place, before, answers, messages[given[last + 1].number])
         else:
             yield Gap(start, length, before, answers, None)
 
 
 def _shortened(text: str, answers: Sequence[Message]) -> int:
-    """How many of the answers lack some of their words in `text`. A missing tool call is refused."""
-    names = collections.Counter(call.name for answer in answers for call in answer.calls)
-    for name, count in names.items():
-        if text.count(name) < count:
-            raise ZooError(
-                f"the chat template leaves out a call of the tool {name!r:.40}. Give a --chat-template that writes it"
-            )
+    """How many of the answers lack some of their words in `text`."""
     return sum(
         not all(part.strip() in text for part in (answer.reasoning or "", *THINK.split(answer.content)))
         for answer in answers
@@ -176,7 +125,7 @@ def _unmarked(template: Template, text: str, gap: Gap) -> list[Span]:
 
 def _start(template: Template, text: str, gap: Gap) -> int:
     assert gap.before is not None
-    *_, tail = _parts(gap.before.content)
+    *_, tail = pins.parts(gap.before.content)
     openings = template.openings.get(gap.before.role) or template.openings["user"]
     for opening, rest in itertools.product(openings, (tail, tail.rstrip())):
         if text.startswith(rest + opening, gap.start, gap.stop):
@@ -191,7 +140,7 @@ def _start(template: Template, text: str, gap: Gap) -> int:
 def _stop(template: Template, text: str, start: int, gap: Gap) -> int:
     if gap.after is None:
         return gap.stop
-    head, *_ = _parts(gap.after.content)
+    head, *_ = pins.parts(gap.after.content)
     stop = gap.stop - next((len(x) for x in (head, head.lstrip()) if text.endswith(x, start, gap.stop)), 0)
     role = gap.after.role if gap.after.role in ("system", "tool") else "user"
     closer, blank, header = template.endings[bool(gap.answers[-1].calls), role]

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+Span = tuple[int, int]  # the start and the end of a stretch of text
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Call:
@@ -24,6 +26,8 @@ class Message:
     reasoning: str | None = None
     learned: bool = True  # of an answer
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for the template, such as a name
+    masked: Sequence[Span] = ()  # the stretches of a learned answer's content that are not learned
+    masked_reasoning: Sequence[Span] = ()
 
     @property
     def is_answer(self) -> bool:
@@ -51,6 +55,6 @@ class Marked:
     """A text, with the start and the end of each stretch that is learned."""
 
     text: str
-    learned: Sequence[tuple[int, int]]
+    learned: Sequence[Span]
     closed: bool = True  # whether it has the token that stops its last answer
     templated: bool = True  # a template writes the beginning-of-text itself

@@ -1,48 +1,70 @@
 """From a record with a `chosen` and a `rejected` answer to two examples with one prompt."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from zoo.data.chats import records
-from zoo.data.chats.conversation import Completion, Conversation, Message
+from zoo.data.chats import leftovers, records
+from zoo.data.chats.conversation import Completion, Message
+from zoo.data.chats.fields import Fields, fields_of, refuse_media_and_masks, take
+from zoo.data.chats.leftovers import Example
+from zoo.data.chats.messages import is_plain, messages_or_text
 from zoo.errors import ZooError
 
 SIDES = ("chosen", "rejected")
-PROMPTS = ("prompt", *records.CHAT_FIELDS)
+PROMPTS = ("prompt", *leftovers.CHAT_FIELDS)
 
-Example = Conversation | Completion
+
+def form_of(names: Iterable[str]) -> str:
+    """The field that holds the prompt of pairs with these `names`."""
+    names = set(names)
+    return next((name for name in (*PROMPTS, *records.QUESTIONS) if name in names), PROMPTS[0])
 
 
 def read(record: Any, unread: set[str]) -> list[Example]:
     """The chosen and the rejected example, or none. The names of fields left over go into `unread`."""
-    fields = records.fields_of(record)
+    fields = fields_of(record)
     if not set(SIDES) <= set(fields):
         raise ZooError(f"it needs `prompt`, `chosen` and `rejected`; it has {', '.join(fields) or 'nothing'}")
     if not records.is_wanted(fields):
         return []
     answers = [fields.pop(side) for side in SIDES]
-    prompt = next((fields.pop(name) for name in PROMPTS if name in fields), None)
-    if all(map(records.is_plain, answers)) and records.is_plain(prompt):
-        examples = [records.read({**fields, "prompt": prompt, "completion": x}, "completion", unread) for x in answers]
-        return list(filter(None, examples))
-    sides = [
-        records.messages_or_text(side, [x] if isinstance(x, Mapping) else x, "assistant")
-        for side, x in zip(SIDES, answers, strict=True)
-    ]
-    asked = [] if prompt is None else records.messages_or_text("prompt", prompt, "user")
+    form = form_of(name for name, value in fields.items() if value)
+    examples: list[Example]
+    if form == "prompt" and is_plain(fields.get(form)) and all(map(is_plain, answers)):
+        records.refuse_beside_plain_texts(fields)
+        prompt = fields.pop(form)
+        examples = [Completion(prompt, answer) for answer in answers]
+    else:
+        sides = [messages_or_text(side, answer, "assistant") for side, answer in zip(SIDES, answers, strict=True)]
+        asked, (chosen, rejected) = _prompt_and_answers(fields, form, sides)
+        asked = records.unlearned(asked)
+        examples = [
+            records.conversation_of([*asked, *chosen], dict(fields)),
+            records.conversation_of([*asked, *rejected], fields),
+        ]
+    refuse_media_and_masks(fields)
+    if lost := leftovers.lost_prompt(fields, examples):
+        raise ZooError(f"it has `{lost}`, which would be left out. Put that into the prompt, or remove the field")
+    unread.update(fields)
+    return examples
+
+
+def _prompt_and_answers(
+    fields: Fields, form: str, sides: list[list[Message]]
+) -> tuple[list[Message], list[list[Message]]]:
+    prompt = take(fields, form) if form in PROMPTS else None
+    asked = [] if prompt is None else messages_or_text(form, prompt, "user")
     if not all(side and side[0].is_answer for side in sides):
-        asked, sides = _without_shared_start(asked, sides)
+        return _without_shared_start(asked, sides)
+    if form in records.QUESTIONS:
+        asked = [records.take_question(fields, form)]
     if not asked:
-        raise ZooError("it has no `prompt`. If the answers have it in them, add an empty one")
-    asked = [dataclasses.replace(message, learned=False) for message in asked]
-    conversations: list[Example] = []
-    for side in sides:
-        left = dict(fields)
-        conversations.append(records.conversation_of([*asked, *side], left))
-        records.refuse_others(left)
-        unread.update(left)
-    return conversations
+        raise ZooError(
+            f"it has no `prompt`, `question` or `instruction`; its other fields are: {', '.join(fields) or 'none'}. "
+            "Give the question one of those names. Only if both answers start with it, add an empty `prompt`"
+        )
+    after_system = int(asked[0].role == "system")
+    return [*asked[:after_system], *records.take_history(fields), *asked[after_system:]], sides
 
 
 def _without_shared_start(

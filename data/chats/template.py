@@ -19,6 +19,7 @@ USUAL_ROLES = ("system", "user", "assistant", "tool")
 GIVEN, ANSWER, NEXT, LATER, TOOL, CALL_ID, ARGUMENT = (f"58204713{digit}" for digit in range(7))
 TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]|[\udc80-\udcff]"  # what looks like a special token, or is the bytes' end-of-text
 ATOM = re.compile(rf"{TAG}|\w+|(?s:.)")
+THOUGHT = re.compile(r"(?s)\s*+(?:<think>\s*+)?+(?!</think>).+?</think>")  # reasoning in an answer's own text
 TRIAL_CALL = Call(TOOL, {"key": ARGUMENT}, extras={"id": CALL_ID})
 TRIAL_RESULT = Message("tool", NEXT, extras={"tool_call_id": CALL_ID, "name": TOOL})
 
@@ -64,6 +65,13 @@ class Template:
             if message.reasoning and not self._writes_reasoning:
                 raise ZooError(f"it has reasoning, which the chat template leaves out. {remedy}")
             self._check_role(message.role)
+        *earlier, last = conversation.messages
+        if self._drops_last_answer and last.is_answer:
+            raise ZooError("the chat template leaves out the answer. Give a --chat-template that writes it")
+        if self._drops_earlier_answers and any(message.is_answer and message.learned for message in earlier):
+            raise ZooError("the chat template leaves out earlier answers. Give a --chat-template that writes them")
+        if last.is_answer and last.learned and THOUGHT.match(last.content) and self._drops_last_thought:
+            raise ZooError(f"it has reasoning in <think>, which the chat template leaves out. {remedy}")
 
     def check_prompt(self, conversation: Conversation) -> None:
         """As `check`. Earlier answers may lose their reasoning, as they do under most templates that write any."""
@@ -117,6 +125,32 @@ class Template:
         opening = self.openings["user"][-1] if self.openings["user"] else ""
         return opening.removeprefix(_shared_start(opening, unasked))
 
+    @functools.cached_property
+    def trailer(self) -> str:
+        """The generation prompt, if the template ends with that even where none is asked for."""
+        asked = [Message("user", GIVEN)]
+        answered = [*asked, Message("assistant", ANSWER)]
+        whole = self._whole_trial(answered)
+        last = _after(whole, ANSWER) or ""
+        between = _after(self._whole_trial([*answered, Message("user", NEXT)]), ANSWER) or ""
+        if NEXT not in between or between.startswith(last):
+            return ""
+        rest = last[len(self._closer(_shared_start(last, between), whole.partition(GIVEN)[0])) :]
+        prompt = _after(self._whole_trial(asked, add_generation_prompt=True), GIVEN) or ""
+        header = _shared_start(prompt, _after(whole, GIVEN) or "")[len(prompt) - len(rest) :]
+        return rest if rest.strip() and prompt.endswith(rest) and header.strip() else ""
+
+    def _closer(self, shared: str, beginning: str) -> str:
+        """Of what is `shared` by all that can follow an answer, the part before the next header begins.
+
+        All headers may begin with one tag, like <|im_start|>. It is then the first in the conversation's `beginning`.
+        """
+        first = re.search(TAG, beginning.removeprefix(str(self.settings.get("bos_token", ""))))
+        if first and first[0] != self.settings.get("eos_token") and first[0] in shared:
+            return shared.rpartition(first[0])[0]
+        closers = list(re.finditer(rf"({TAG})\s*", shared))
+        return shared[: closers[-1].end()] if closers else ""
+
     def _openings(self, history: list[Message]) -> list[str]:
         """The generation prompt may have more than a written answer does, such as an open <think>."""
         asked = _after(self._trial(history, add_generation_prompt=True), GIVEN)
@@ -144,7 +178,12 @@ class Template:
         header = re.split(f"{NEXT}|{TOOL}|{CALL_ID}", between.removeprefix(own))[0]
         return Ending(closing[1], closing[2], header) if closing else Ending("", "", header)
 
-    def _trial(self, messages: Sequence[Message], **variables: Any) -> str:
+    def _trial(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+        text = self._whole_trial(messages, add_generation_prompt=add_generation_prompt)
+        return text if add_generation_prompt else text.removesuffix(self.trailer)
+
+    def _whole_trial(self, messages: Sequence[Message], **variables: Any) -> str:
+        """Empty if the template refuses these messages."""
         try:
             return self.render(Conversation(messages), **variables)
         except ZooError:
@@ -153,6 +192,22 @@ class Template:
     @functools.cached_property
     def _writes_reasoning(self) -> bool:
         return LATER in self._trial([Message("user", GIVEN), Message("assistant", ANSWER, reasoning=LATER)])
+
+    @functools.cached_property
+    def _drops_last_answer(self) -> bool:
+        return self._drops(ANSWER, Message("assistant", ANSWER))
+
+    @functools.cached_property
+    def _drops_earlier_answers(self) -> bool:
+        return self._drops(ANSWER, Message("assistant", ANSWER), Message("user", NEXT), Message("assistant", LATER))
+
+    @functools.cached_property
+    def _drops_last_thought(self) -> bool:
+        return self._drops(LATER, Message("assistant", f"<think>\n{LATER}\n</think>\n\n{ANSWER}"))
+
+    def _drops(self, key: str, *after_a_question: Message) -> bool:
+        text = self._trial([Message("user", GIVEN), *after_a_question])
+        return bool(text) and key not in text
 
     @functools.cached_property
     def _call_shapes(self) -> list[tuple[bool, bool]]:

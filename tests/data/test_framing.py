@@ -3,6 +3,7 @@
 import collections
 import json
 import unicodedata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from zoo.data import Tokenizer, framing, tokenizing
+from zoo.data import Tokenizer, framing, pieces
 from zoo.data.chats.conversation import Completion
 from zoo.decoding.output import Output
 
@@ -36,13 +37,23 @@ def pair(tmp_path, prompt, completion):
 
 
 def test_a_document_is_framed_once_as_its_tokenizer_frames_it(kind, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "PIECE", 301)
+    monkeypatch.setattr(pieces, "PIECE", 301)
     start = [] if kind == "byte-level" else [BOS]
     long = "the two cats " * 300
     file = write(tmp_path / "a.jsonl", jsonl(["cat", long, "<s>cat</s>"]))
     short_ids, long_ids, framed_ids = tokenizer.encode_batch(["cat", long, "<s>cat</s>"])
     assert tokens(file, tokenizer) == [*start, *short_ids, EOS, *start, *long_ids, EOS, *framed_ids]
-    assert tokens(file, tokenizer, rules=1) == [*short_ids, EOS, *long_ids, EOS, *framed_ids, EOS]
+
+
+def test_a_long_answer_is_tokenized_in_pieces_that_change_no_token(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 301)
+    question, answer = "Fish? " * 300, "the two cats.\n\n é<|end|>" * 300
+    expected = [*tokenizer.prefix, *tokenizer.encode(question + answer), EOS]
+    with mock.patch.object(Tokenizer, "encode_batch", autospec=True, side_effect=Tokenizer.encode_batch) as encode:
+        ((ids, learned),) = examples_in(pair(tmp_path, question, answer), tokenizer)
+    assert ids == expected
+    assert learned.index(True) == len(tokenizer.prefix) + len(tokenizer.encode(question.rstrip()))
+    assert max(len(text) for call in encode.call_args_list for text in call.args[1]) < 700
 
 
 @pytest.mark.parametrize("completion", ["ok</s>", "ok</s>\n"])
@@ -89,12 +100,12 @@ def test_any_prompt_and_completion_decode_to_their_concatenation(kind, tokenizer
 def generated(tokenizer, prompt, ids):
     """The final text, and the streamed one."""
     output = Output(framing.prompt(tokenizer, prompt).tolist(), tokenizer)
-    pieces = []
+    streamed = []
     for count, token in enumerate(ids, 1):
         output.new.append(token)
         output.ended = count == len(ids)
-        pieces.append(output.unsent())
-    return output.result(), "".join(pieces)
+        streamed.append(output.unsent())
+    return output.result(), "".join(streamed)
 
 
 @pytest.mark.parametrize(("prompt", "text"), [("a😀😀😀", "😀日 cat"), ("two", " cats"), ("a", "<tool>")])

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -10,15 +11,16 @@ from helpers import tiny
 from jobs import ZOO, Process, hosts
 
 import zoo
-from zoo.cli import main
+from zoo.cli import chat, main
 from zoo.data import Tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] ~ ':' ~ m.content ~ '|' }}{% endfor %}"
     "{{ 'a:' ~ (mood or '') if add_generation_prompt }}"
 )
-SAMPLING = {"max_new_tokens": 4, "temperature": 1.0}
-FLAGS = ["--max-new-tokens", "4", "--temperature", "1"]
+SAMPLING = {"max_new_tokens": 4, "temperature": 1.0, "seed": 0}
+UNSEEDED = ["--max-new-tokens", "4", "--temperature", "1"]
+FLAGS = [*UNSEEDED, "--seed", "0"]
 
 
 @pytest.fixture(scope="module")
@@ -75,12 +77,41 @@ def test_the_chat_answers_from_as_much_of_its_history_as_fits(model, saved, monk
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"1\n\n2\n{'long' * 9}\n3\n/clear\n4\n/exit\n5\n"))
     assert main(["chat", saved, "--system", "Be", *FLAGS]) == 0
     out, err = capsys.readouterr()
-    answers = [generate(model, messages, **SAMPLING, seed=seed) for seed, messages in enumerate(asked)]
+    answers = [generate(model, messages, **SAMPLING | {"seed": seed}) for seed, messages in enumerate(asked)]
     assert out == "".join(f"{answer}\n" for answer in answers)
     turns = [[], [user("1"), bot(answers[0])], [user("2"), bot(answers[1])], []]
     assert asked == [[system("Be"), *before, user(str(n))] for n, before in enumerate(turns, 1)]
     assert "the model reads 32" in err
     assert "first 2 messages no longer fit" in err
+
+
+def test_a_message_takes_no_more_work_late_in_a_chat(saved, monkeypatch, capsys):
+    measured = []
+    length = chat._length
+    monkeypatch.setattr(chat, "_length", lambda model, messages: measured.append(messages) or length(model, messages))
+    monkeypatch.setattr(chat, "_answer", lambda *_, **__: "ok")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n" * 100))
+    assert main(["chat", saved, "--max-new-tokens", "4"]) == 0
+    assert sum(map(len, measured)) < 100 * 20
+    assert "first 194 messages no longer fit" in capsys.readouterr().err  # "u:Hi|a:ok|" twice and "u:Hi|a:" make 27
+
+
+def seed_in(err):
+    (seed,) = re.findall(r"--seed (\d+)", err)
+    return int(seed)
+
+
+@pytest.mark.parametrize("command", [["generate", "--prompt", "Hi", "--chat"], ["chat"]])
+def test_a_command_that_samples_prints_the_seed_that_repeats_it(saved, monkeypatch, capsys, command):
+    def run(*flags):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
+        assert main([command[0], saved, *command[1:], *flags]) == 0
+        return capsys.readouterr()
+
+    first, second = run(*UNSEEDED), run(*UNSEEDED)
+    assert seed_in(first.err) != seed_in(second.err)
+    assert run(*UNSEEDED, "--seed", str(seed_in(first.err))) == (first.out, "")
+    assert "seed" not in run("--max-new-tokens", "0").err
 
 
 def test_the_commands_stop_at_a_text(model, saved, monkeypatch, capsys):
@@ -108,11 +139,11 @@ def test_a_chat_that_cannot_work_is_refused_before_any_input_is_read(saved, flag
 
 
 @pytest.mark.slow
-def test_on_two_hosts_the_first_reads_for_both(model, saved, tmp_path):
+def test_on_two_hosts_the_first_reads_and_draws_the_seed_for_both(model, saved, tmp_path):
     (tmp_path / "input").write_text("Hi\n")
     from_file = ["sh", "-c", 'exec "$@" < "$0"']
-    chat = [*ZOO, "chat", saved, *FLAGS, "--preset", "fsdp", "--json"]
-    with hosts(from_file, [tmp_path / "input", *chat], ["/dev/null", *chat]) as job:
+    command = [*ZOO, "chat", saved, *UNSEEDED, "--preset", "fsdp", "--json"]
+    with hosts(from_file, [tmp_path / "input", *command], ["/dev/null", *command]) as job:
         (status, out, err), (other_status, *_) = map(Process.finish, job)
     assert (status, other_status) == (0, 0), err
-    assert json.loads(out) == [user("Hi"), bot(zoo.generate(model, [user("Hi")], **SAMPLING))]
+    assert json.loads(out) == [user("Hi"), bot(zoo.generate(model, [user("Hi")], **SAMPLING | {"seed": seed_in(err)}))]

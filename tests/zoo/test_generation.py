@@ -1,4 +1,5 @@
 import json
+import random
 from unittest import mock
 
 import jax
@@ -60,7 +61,7 @@ def test_a_row_ends_before_its_stop_token_and_the_others_go_on(model):
 
 def test_a_text_ends_before_a_stop_text_and_no_part_of_that_is_streamed():
     prompts = ["a", "Hi"]
-    options = {"max_new_tokens": 12, "temperature": 5.0, "tokenizer": "bytes"}
+    options = {"max_new_tokens": 12, "temperature": 5.0, "seed": 0, "tokenizer": "bytes"}
     plain = lively(devices=1, vocab_size=128)  # so that each token is a character
     free = zoo.generate(plain, prompts, **options)
     stop = free[0][4:7]
@@ -101,7 +102,7 @@ def test_the_generation_config_is_followed_on_request_and_arguments_win(model):
     ours = imported(model, do_sample=True, temperature=3.0, num_beams=1, max_length=5)
 
     def generated(model, **options):
-        return zoo.generate(model, PROMPTS, max_new_tokens=8, **options)
+        return zoo.generate(model, PROMPTS, max_new_tokens=8, seed=0, **options)
 
     sampled = generated(ours, generation_config=True)
     assert sampled == generated(model, temperature=3.0, top_k=50) != generated(ours) == generated(model)
@@ -164,10 +165,19 @@ def test_a_full_context_starts_again_from_its_latter_half(model):
 
 def test_a_seed_fixes_a_sample_and_streaming_gives_the_same_text(model):
     options, pieces = {"max_new_tokens": 30, "temperature": 3.0}, [[], []]
-    texts = zoo.generate(model, ["a", "a"], **options, stream=lambda row, piece: pieces[row].append(piece))
-    assert texts == zoo.generate(model, ["a", "a"], **options) == ["".join(row) for row in pieces]
+    texts = zoo.generate(model, ["a", "a"], **options, seed=0, stream=lambda row, piece: pieces[row].append(piece))
+    assert texts == zoo.generate(model, ["a", "a"], **options, seed=0) == ["".join(row) for row in pieces]
     assert len({*texts, *zoo.generate(model, ["a", "a"], **options, seed=1)}) == 4
     assert len(pieces[0]) > 5
+
+
+def test_without_a_seed_each_call_gives_new_samples(model):
+    samples = []
+    for _ in range(2):
+        random.seed(0)
+        np.random.seed(0)
+        samples += zoo.generate(model, ["a", "a"], max_new_tokens=30, temperature=3.0)
+    assert samples[:2] != samples[2:]
 
 
 @pytest.mark.parametrize(

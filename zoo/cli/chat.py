@@ -1,5 +1,6 @@
 """`zoo chat`: a conversation on standard input and output."""
 
+import bisect
 import concurrent.futures
 import contextlib
 import sys
@@ -30,35 +31,43 @@ def converse(model: Any, command: Chat, options: dict[str, Any]) -> Messages:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # with it, `input` can edit and recall lines
     history: Messages = []
+    start = 0  # of the messages that the model still sees
     answered = 0
     while (line := _next_line()) not in (None, EXIT):
         if line == CLEAR:
             history = []
+            start = 0
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
-            recent = _recent(text_model, opening, asked, command.max_new_tokens)
+            question = {"role": "user", "content": line}
+            recent = _recent(text_model, opening, [*history[start:], question], command.max_new_tokens)
             if recent is None:
                 continue
-            seed = (command.seed + answered) % 2**32
+            history.append(question)
+            start = len(history) - len(recent)
+            if start:
+                print(f"(The first {start} messages no longer fit the model's context.)", file=sys.stderr)
+            seed = (options["seed"] + answered) % 2**32
             answer = _answer(model, [*opening, *recent], {**options, "seed": seed}, streams=not command.json)
-            history = [*asked, {"role": "assistant", "content": answer}]
+            history.append({"role": "assistant", "content": answer})
             answered += 1
     return [*opening, *history]
 
 
-def _recent(model: TextModel, opening: Messages, history: Messages, new_tokens: int) -> Messages | None:
+def _recent(model: TextModel, opening: Messages, messages: Messages, new_tokens: int) -> Messages | None:
     """The latest turns that leave room for an answer. None if the model cannot even read the question."""
     room = model.context - min(new_tokens, model.context // 2)
-    start = 0
-    while start < len(history) - 1 and _length(model, [*opening, *history[start:]]) > room:
-        start += 2  # a question and its answer
-    length = _length(model, [*opening, *history[start:]])
+
+    def fits(start: int) -> bool:
+        return _length(model, [*opening, *messages[start:]]) <= room
+
+    if fits(0):
+        return messages
+    length = _length(model, [*opening, messages[-1]])
     if length > model.context:
         print(f"(That makes {length:,} tokens, and the model reads {model.context:,}. Say less.)", file=sys.stderr)
         return None
-    if start:
-        print(f"(The first {start} messages no longer fit the model's context.)", file=sys.stderr)
-    return history[start:]
+    questions = range(0, len(messages), 2)
+    return messages[questions[bisect.bisect_left(questions, True, hi=len(questions) - 1, key=fits)] :]
 
 
 def _length(model: TextModel, messages: Messages) -> int:

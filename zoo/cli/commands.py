@@ -128,7 +128,6 @@ def _generate(command: Generate) -> int:
     from zoo.runtime.compilation import compilation_cache
 
     prompts = list(command.prompt) or [""]
-    options = {**_decoding_options(command), "chat": command.chat}
     streams = len(prompts) == 1 and not command.json
     unprinted = [""] if command.chat else prompts[:1]
 
@@ -139,7 +138,8 @@ def _generate(command: Generate) -> int:
 
     with compilation_cache():
         model = _trained(command, dtype=command.dtype)
-        results = zoo.generate(model, prompts, **options, stream=show if streams else None)
+        options = _decoding_options(command, model)
+        results = zoo.generate(model, prompts, **options, chat=command.chat, stream=show if streams else None)
     if command.json:
         print(
             json.dumps([{"prompt": p, "completion": text} for p, text in zip(prompts, results, strict=True)], indent=2)
@@ -157,16 +157,32 @@ def _chat(command: Chat) -> int:
     from zoo.runtime.compilation import compilation_cache
 
     with compilation_cache():
-        messages = converse(_trained(command, dtype=command.dtype), command, _decoding_options(command))
+        model = _trained(command, dtype=command.dtype)
+        messages = converse(model, command, _decoding_options(command, model))
     if command.json:
         print(json.dumps(messages, indent=2))
     return 0
 
 
-def _decoding_options(command: Generate | Chat) -> dict[str, Any]:
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "generation_config", "tokenizer")
+def _decoding_options(command: Generate | Chat, model: Any) -> dict[str, Any]:
+    names = ("max_new_tokens", "temperature", "top_k", "top_p", "generation_config", "tokenizer")
     stops = [text.replace("\\n", "\n") for text in command.stop]
-    return {**{name: getattr(command, name) for name in names}, "stop": stops or None}
+    return {**{name: getattr(command, name) for name in names}, "stop": stops or None, "seed": _seed(command, model)}
+
+
+def _seed(command: Generate | Chat, model: Any) -> int:
+    """If the command samples with a new one, it says so."""
+    from zoo.decoding.generation import new_seed, sampler_for
+
+    if command.seed is not None:
+        return command.seed
+    sampler, _ = sampler_for(model, command.temperature, command.top_k, command.top_p, command.generation_config)
+    if not sampler.temperature:
+        return 0
+    seed = new_seed(zoo.layout_of(model))
+    if prints():
+        print(f"(Sampling with --seed {seed}.)", file=sys.stderr)
+    return seed
 
 
 def _export(command: Export) -> int:

@@ -122,8 +122,8 @@ class DecodingFlags(TrainedFlags):
     """Sample among this many of the likeliest tokens."""
     top_p: float | None = None
     """Sample among the likeliest tokens that have this much probability together."""
-    seed: int = 0
-    """The same seed gives the same sample."""
+    seed: int | None = None
+    """The same seed gives the same sample. Default: a new one, which is printed."""
     stop: Annotated[tuple[str, ...], arg(metavar="TEXT")] = ()
     """End before any of these texts, too. \\n stands for a line's end."""
     generation_config: bool = False

@@ -1,6 +1,7 @@
 """`zoo.generate`: from prompts to their continuations."""
 
 import numbers
+import secrets
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from zoo.models.changes import has_only_tested_parts
 from zoo.models.decoder import Decoder
 from zoo.models.provenance import provenance_of
 from zoo.runtime.lockstep import exchange
+from zoo.sharding.layout import Layout
 
 Stream = Callable[[int, Any], None]
 
@@ -38,7 +40,7 @@ def generate(
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     stop: str | Sequence[str | int] | None = None,
     chat: bool = False,
     generation_config: bool = False,
@@ -52,22 +54,21 @@ def generate(
 
     `model` gives logits for tokens, or is a source for `zoo.load`. It is greedy unless `temperature`, `top_k` or
     `top_p` is given. With `generation_config`, the model's generation_config.json gives those that are not.
+    Each call gives new samples, the same on all hosts, unless it has a `seed`.
 
     A row ends before the model's end-of-text, or before a text in `stop`. Ids in `stop` replace that end-of-text.
     `stream(row, piece)` is called as the results grow.
     """
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    sampler = Sampler.of(temperature, top_k, top_p)
-    seed = check_seed(seed)
+    Sampler.of(temperature, top_k, top_p)  # it checks them before a model is loaded
+    seed = None if seed is None else check_seed(seed)
     check_int("max_new_tokens", max_new_tokens, least=0)
     stop_tokens, stop_texts = _read_stops(stop)
     given, single = _read_prompts(prompts, chat)
     text_model = TextModel.of(model, "Generation", tokenizer)
     if stop_texts and any(isinstance(prompt, list) for prompt in given):
         raise ZooError("A text in `stop` needs prompts that are text. For prompts of ids, give ids to stop at.")
-    if generation_config:
-        sampler, more_stops = settings_in(provenance_of(text_model.module), sampling)
-        stop_texts += more_stops
+    sampler, more_stops = sampler_for(text_model.module, temperature, top_k, top_p, generation_config)
+    stop_texts += more_stops
     outputs = []
     for prompt in given:
         ids = text_model.ids(prompt)
@@ -77,8 +78,24 @@ def generate(
     as_text = not all(isinstance(prompt, list) for prompt in given)
     longest = max(len(output.prompt) for output in outputs) + max_new_tokens
     if max_new_tokens:
+        if seed is None:
+            seed = new_seed(text_model.layout) if sampler.temperature else 0
         Generator(text_model, as_text, longest, stop_tokens).fill(outputs, sampler, seed, max_new_tokens, stream)
     return outputs[0].result() if single else [output.result() for output in outputs]
+
+
+def sampler_for(
+    model: Any, temperature: float | None, top_k: int | None, top_p: float | None, generation_config: bool
+) -> tuple[Sampler, list[str]]:
+    """And the texts that the model's generation_config.json stops at."""
+    if generation_config:
+        return settings_in(provenance_of(model), {"temperature": temperature, "top_k": top_k, "top_p": top_p})
+    return Sampler.of(temperature, top_k, top_p), []
+
+
+def new_seed(layout: Layout) -> int:
+    """All hosts that share the model get the first one's. It owes nothing to the state of `random` or NumPy."""
+    return exchange(secrets.randbits(32), layout.spans_hosts)[0]
 
 
 class Generator:

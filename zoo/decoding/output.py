@@ -6,6 +6,8 @@ from typing import Any
 from zoo.data import framing
 from zoo.data.tokenizer import Tokenizer
 
+LONG_RUN = 32  # tokens whose text is not final yet
+
 
 class Output:
     """With a `tokenizer` its result is text, which ends before the first of `stop_texts` to be completed."""
@@ -15,9 +17,10 @@ class Output:
         self.new: list[int] = []
         self.ended = False
         self.stop_texts = stop_texts
-        self._tokenizer = tokenizer
-        self._after_text = tokenizer is not None and prompt != framing.prompt(tokenizer, "").tolist()
-        self._stop_at: int | None = None
+        self._text = None
+        if tokenizer is not None:
+            after_text = prompt != framing.prompt(tokenizer, "").tolist()
+            self._text = _Text(tokenizer, framing.lead(tokenizer) if after_text else [], stop_texts)
         self._sent = 0
         self._forgotten = 0
 
@@ -25,42 +28,79 @@ class Output:
         if self.ended:  # the devices know nothing of stop texts, and go on for the other rows' sake
             return
         self.new += [token for token in tokens if token not in stop_tokens]
-        if self.stop_texts:
-            self._stop_at = _first_stop(self._text(self.new), self.stop_texts)
-        stopped = self._stop_at is not None or any(token in stop_tokens for token in tokens)
-        self.ended = stopped or len(self.new) == most
+        self.ended = any(token in stop_tokens for token in tokens) or len(self.new) == most
+        if self._text and self.stop_texts:
+            self._text.read(self.new, self.ended)
+            self.ended = self._text.finished
 
     def window(self, context: int) -> list[int]:
         """What the model is to read. A row that has filled its context starts again from the latter half of it."""
-        tokens = self.prompt + self.new
-        if len(tokens) - self._forgotten > context:
-            self._forgotten = len(tokens) - (context + 2) // 2
-        return tokens[self._forgotten :]
+        length = len(self.prompt) + len(self.new)
+        if length - self._forgotten > context:
+            self._forgotten = length - (context + 2) // 2
+        return self.prompt[self._forgotten :] + self.new[max(0, self._forgotten - len(self.prompt)) :]
 
     def result(self) -> Any:
-        return self._text(self.new)[: self._stop_at] if self._tokenizer else list(self.new)
+        """Once no more tokens will come."""
+        return "".join(self._text.read(self.new, True)) if self._text else list(self.new)
 
     def unsent(self) -> Any:
-        ready = self._settled(self._tokenizer) if self._tokenizer and not self.ended else self.result()
-        piece = ready[self._sent :]
-        self._sent = max(self._sent, len(ready))
-        return piece
+        ready: list[Any] = self._text.read(self.new, self.ended) if self._text else self.new
+        unsent = ready[self._sent :]
+        self._sent = len(ready)
+        return "".join(unsent) if self._text else unsent
 
-    def _settled(self, tokenizer: Tokenizer) -> str:
-        """The text that no later token can change. One broken byte token would spoil all those before it in a row."""
-        count = len(self.new)
-        while count and tokenizer.is_byte(self.new[count - 1]):
-            count -= 1
-        text = self._text(self.new[:count]).rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of it may come next
-        begun_stops = [n for stop in self.stop_texts for n in range(1, len(stop)) if text.endswith(stop[:n])]
-        return text[: len(text) - max(begun_stops, default=0)]
 
-    def _text(self, ids: list[int]) -> str:
-        assert self._tokenizer is not None
-        return framing.continuation(self._tokenizer, ids, self._after_text)
+class _Text:
+    """The text of a growing list of ids, up to its first stop. Ids are decoded only until their text is final."""
+
+    def __init__(self, tokenizer: Tokenizer, lead: list[int], stops: Sequence[str]) -> None:
+        self.finished = False
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._lead = lead  # the ids before the open ones, on which the first space of those depends
+        self._final = 0  # the count of ids whose text no later one can change
+        self._seen = 0
+        self._pieces: list[str] = []
+        self._held = ""  # final text that may be the start of a stop
+
+    def read(self, ids: list[int], ended: bool) -> list[str]:
+        """The pieces of text that are sure to be part of the result."""
+        if self.finished or not (ended or self._is_due(len(ids))):
+            return self._pieces
+        self._seen = len(ids)
+        open_ids = ids[self._final :]
+        new = framing.spelled_after(self._tokenizer, self._lead, open_ids)
+        text = self._held + new
+        stop = _first_stop(text, self._stops)
+        if ended or stop is not None:
+            self._pieces.append(text[:stop])
+            self.finished = True
+        elif self._is_final(open_ids[-1], new):
+            sure = len(text) - _begun_stop(text, self._stops)
+            self._pieces.append(text[:sure])
+            self._held = text[sure:]
+            self._lead = open_ids
+            self._final = len(ids)
+        return self._pieces
+
+    def _is_due(self, count: int) -> bool:
+        """A long run of open ids is decoded again only once it has grown by an eighth, to keep the time linear."""
+        run = self._seen - self._final
+        return count - self._seen > (run // 8 if run > LONG_RUN else 0)
+
+    def _is_final(self, last: int, text: str) -> bool:
+        """The rest of a character may come next. And one broken byte token spoils all those before it in a row."""
+        return not text.endswith("\N{REPLACEMENT CHARACTER}") and not self._tokenizer.is_byte(last)
 
 
 def _first_stop(text: str, stops: Sequence[str]) -> int | None:
     """Where the stop that ends first begins. So it does not matter how much more has been generated by now."""
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     return min(found)[1] if found else None
+
+
+def _begun_stop(text: str, stops: Sequence[str]) -> int:
+    """The length of the longest end of `text` that a stop begins with."""
+    lengths = (n for stop in stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n]))
+    return max(lengths, default=0)

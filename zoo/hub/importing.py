@@ -14,10 +14,11 @@ import numpy as np
 
 from zoo.checkpoints.folders import STEPS
 from zoo.checkpoints.reader import check_shapes, weight_shapes
-from zoo.data.download import TOKENIZER_FILES, download
+from zoo.data.download import download
 from zoo.data.remote import copies
 from zoo.data.remote.paths import Remote, is_url
 from zoo.data.tokenizer import Tokenizer
+from zoo.data.tokenizer_files import MORE_TEMPLATES, TOKENIZER_FILES
 from zoo.errors import ZooError
 from zoo.hub import peft_format
 from zoo.hub.tensors import INDEX, SINGLE, Stored, open_files, read_json, weight_files
@@ -60,7 +61,9 @@ class Location:
     @classmethod
     def _copy_of(cls, source: str, path: Remote) -> "Location":
         folder = path if path.is_dir() else path.parent
-        files = [file for file in folder.iterdir() if file.is_file()]
+        entries = list(folder.iterdir())
+        templates = [file for each in entries if each.name == MORE_TEMPLATES for file in each.iterdir()]
+        files = [file for file in (*entries, *templates) if file.is_file()]
         small = [file for file in files if file.suffix in (".json", ".jinja")]
         if path != folder and path.suffix.lower() in PICKLES:
             raise ZooError(f"Cannot load {source}. {NO_PICKLES}")
