@@ -14,13 +14,17 @@ from zoo.errors import ZooError
 Batch = Mapping[str, Any]
 
 
+def snapshot(array: Any) -> Any:
+    """A copy of what is on the host. JAX reads NumPy's memory after a call has returned, when it may be refilled."""
+    return array if isinstance(array, jax.Array) else np.asarray(array).copy()
+
+
 def check_tokens(name: str, tokens: Any, vocab_size: int | None, counted: Any = True) -> Any:
     """`tokens` as an array, if it holds `[batch, seq]` ids that lie in the vocabulary wherever `counted` is true."""
-    if not isinstance(tokens, jax.Array | np.ndarray):
-        try:
-            tokens = np.asarray(tokens)
-        except ValueError:
-            raise ZooError(f"The rows of {name} differ in length. Pad them to one length.") from None
+    try:
+        tokens = snapshot(tokens)
+    except ValueError:
+        raise ZooError(f"The rows of {name} differ in length. Pad them to one length.") from None
     if tokens.ndim != 2 or not tokens.size or not np.issubdtype(tokens.dtype, np.integer):
         raise ZooError(f"{name} must be integer token ids of shape [batch, seq]; found {tokens.dtype}{tokens.shape}.")
     if not isinstance(tokens, jax.core.Tracer) and getattr(tokens, "is_fully_addressable", True):
@@ -43,7 +47,7 @@ def check_ids(name: str, ids: Any, vocab_size: int | None, counted: Any = True) 
 
 
 def check_like(name: str, array: Any, inputs: Any) -> Any:
-    array = array if array is None or isinstance(array, jax.Array) else np.asarray(array)
+    array = None if array is None else snapshot(array)
     if array is not None and array.shape != inputs.shape:
         raise ZooError(f"{name} has shape {array.shape}, but inputs has {inputs.shape}.")
     return array
@@ -58,7 +62,7 @@ def check_length(seq_len: int, context: int) -> None:
 
 
 def check_images(images: Any, size: int) -> Any:
-    images = images if isinstance(images, jax.Array) else np.asarray(images)
+    images = snapshot(images)
     if images.shape[1:] != (size, size, 3) or not (
         images.dtype == np.uint8 or jnp.issubdtype(images.dtype, np.floating)
     ):
@@ -77,12 +81,11 @@ def check_ranges(batch: Batch, lengths: Mapping[str, int], with_targets: bool = 
     counted = np.asarray(batch.get("weights", 1)) != 0
     if not with_targets or not np.issubdtype(targets.dtype, np.integer) or counted.shape not in ((), targets.shape):
         return
-    if "classes" not in lengths:
-        check_ids("targets", targets, lengths.get("vocab") if targets.shape == inputs.shape else None, counted)
-    elif (bad := ((targets < 0) | (targets >= lengths["classes"])) & counted).any():
-        raise ZooError(
-            f"The label {targets[bad][0]} is outside the model's {lengths['classes']} classes. Set classes=."
-        )
+    classes = lengths.get("classes", 0)
+    if targets.shape == inputs.shape and lengths.get("vocab", 0) > classes:  # it may have a head of classes as well
+        check_ids("targets", targets, lengths["vocab"], counted)
+    elif classes > 1 and (bad := ((targets < 0) | (targets >= classes)) & counted).any():  # one output is a score
+        raise ZooError(f"The label {targets[bad][0]} is outside the model's {classes} classes. Set classes=.")
 
 
 def as_arrays(batch: Any) -> Batch:

@@ -13,7 +13,7 @@ import numpy as np
 from zoo.data import blocks, history, positions
 from zoo.data.batch import Batch
 from zoo.data.order import Shuffled
-from zoo.data.placement import host_rows, host_to_global
+from zoo.data.placement import hand_over, host_rows
 from zoo.data.rows import Recut, Rows
 from zoo.data.rows import collate as collate_rows
 from zoo.data.tokenizer import Tokenizer
@@ -65,7 +65,7 @@ class Batches:
         self._workers = Workers(threads, processes)
         self._paired = paired
         self._unstated = unstated
-        self._place = functools.partial(host_to_global, layout=layout)
+        self._place = functools.partial(hand_over, layout=layout)
         self._rows = host_rows(layout, batch_size)
         self._identity = {**identity, "batch_size": int(batch_size), "seed": None if seed is None else int(seed)}
         self._counts = counts

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo.data.batch import Batch, as_arrays, count_rows
+from zoo.data.batch import Batch, as_arrays, count_rows, snapshot
 from zoo.data.placement import from_whole, host_to_global
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
@@ -42,7 +42,7 @@ class ForeignBatches:
             if not endless and self._iterator is loader:
                 raise ZooError(f"{name} is read many times, and this {type(loader).__name__} only once. Give a list.")
             self._first_state = self._own_state()
-            self._first = self._read()
+            self._first = jax.tree.map(snapshot, self._read())  # it is kept while the loader is read again
             self._batch_size = count_rows(self._first)
         self._ahead = [self._first]
         local = [np.asarray(x) for x in jax.tree.leaves(self._first) if getattr(x, "is_fully_addressable", True)]

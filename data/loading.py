@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo.data.batch import Batch
+from zoo.data.batch import Batch, snapshot
 from zoo.data.batches import Batches, check_request
 from zoo.errors import ZooError, check_int
 from zoo.sharding.layout import Layout
@@ -55,7 +55,7 @@ def _read(source: Any, transform: Any, index: int) -> dict[str, Any]:
     if not isinstance(record, Mapping) or not record:
         raise ZooError(f"Record {index} is {record!r:.60}, not a dict of arrays. Make it one with transform=.")
     try:
-        arrays = jax.tree.map(np.asarray, dict(record), is_leaf=lambda node: isinstance(node, list))
+        arrays = jax.tree.map(snapshot, dict(record), is_leaf=lambda node: isinstance(node, list))
     except ValueError:
         raise ZooError(f"Record {index} has rows of different lengths. Pad them with transform=.") from None
     for keys, x in jax.tree.leaves_with_path(arrays):

@@ -23,8 +23,14 @@ def host_to_global(tree: Any, layout: Layout, *, replicated: bool = False) -> An
     """Global arrays, split by rows over the batch axes, from the rows that this process's devices hold.
 
     With one process those are all the rows. A scalar is copied to every device, and with `replicated` so is every
-    array; all processes must then give the same. A batch's ids are checked.
+    array; all processes must then give the same. A batch's ids are checked. The arrays are copied, so the caller may
+    refill them at once.
     """
+    return hand_over(tree, layout, replicated=replicated, copy=True)
+
+
+def hand_over(tree: Any, layout: Layout, *, replicated: bool = False, copy: bool = False) -> Any:
+    """`host_to_global` for arrays that nobody will write to again. The devices may go on using their memory."""
     if isinstance(tree, Mapping) and all(hasattr(tree.get(name), "dtype") for name in ("inputs", "targets")):
         # A user's loss may take negative targets for "ignore". The zoo's losses turn them into NaN.
         ignoring = np.size(tree["targets"]) and np.min(tree["targets"]) < 0
@@ -32,7 +38,7 @@ def host_to_global(tree: Any, layout: Layout, *, replicated: bool = False) -> An
     pieces_here, split = _pieces_here(layout)
 
     def place(keys: tuple[Any, ...], leaf: Any) -> jax.Array:
-        rows = _for_devices(jax.tree_util.keystr(keys) or "The value", leaf)
+        rows = _for_devices(jax.tree_util.keystr(keys) or "The value", leaf, copy)
         if replicated or rows.ndim == 0:
             return jax.make_array_from_process_local_data(layout.sharding(), rows, rows.shape)
         if layout.spans_hosts and len(rows) % pieces_here:
@@ -49,11 +55,11 @@ def _pieces_here(layout: Layout) -> tuple[int, jax.sharding.Sharding]:
     return len(host_rows(layout, layout.replicas)), layout.batch_sharding
 
 
-def _for_devices(name: str, leaf: Any) -> np.ndarray:
+def _for_devices(name: str, leaf: Any, copy: bool) -> np.ndarray:
     array = np.asarray(leaf)
     if array.dtype.kind in "OSUMm":
         raise ZooError(f"{name} holds {array.dtype} values, and devices hold only numbers.")
-    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=copy)
     if array.dtype.kind in "iu" and narrow.dtype != array.dtype and (narrow != array).any():
         raise ZooError(f"{name} holds integers that do not fit JAX's 32 bits. Split them, or turn on jax_enable_x64.")
     return narrow
@@ -61,7 +67,7 @@ def _for_devices(name: str, leaf: Any) -> np.ndarray:
 
 def from_whole(batch: Any, layout: Layout) -> Any:
     """Global arrays from a batch that every process holds in full."""
-    return host_to_global(jax.tree.map(lambda x: np.asarray(x)[host_rows(layout, len(x))], dict(batch)), layout)
+    return hand_over(jax.tree.map(lambda x: np.asarray(x)[host_rows(layout, len(x))], dict(batch)), layout)
 
 
 def global_to_host(tree: Any, *, local: bool = False) -> Any:

@@ -4,25 +4,44 @@ import contextlib
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from zoo.errors import ZooError
 
 Layers = tuple[int, ...] | None  # of a stack; None for all of them, and for what is in no stack
+Depths = Mapping[str, int | None]  # by path, the number of layers in its stack
 
 SOME_LAYERS = re.compile(r"(?P<stack>[\w/]+?)/(?:(?P<only>-?\d+)|(?P<start>-?\d+)?:(?P<stop>-?\d+)?)(?P<rest>/.+)?")
+# Layers that differ are in the stacks blocks, blocks_1 and so on.
+IN_STACK = re.compile(r"(?P<family>(?:.*/)?blocks)(?:_(?P<number>\d+))?(?P<rest>/.+)")
+NAME_ENDS = r"(?=(?:\|[\w|]+)?\)?/)"  # in a pattern like "blocks/mlp" or "(blocks|head)/"
+ALL_STACKS = re.compile(f"blocks{NAME_ENDS}")
+FIRST_STACK = re.compile(f"blocks_0{NAME_ENDS}")
+NUMBERED_STACK = re.compile(r"blocks_\d")
 
 
-def matching(patterns: Iterable[str], depths: Mapping[str, int | None], kind: str) -> dict[str, Layers]:
-    """The paths that any pattern matches, each with its layers. `depths` has every path, with its stack's depth.
+class _Target(NamedTuple):
+    """A path as a pattern sees it: its `name`, and the numbers of its `layers` among `total`."""
+
+    name: str
+    layers: range
+    total: int
+
+
+def matching(patterns: Iterable[str], depths: Depths, kind: str, whole: Depths | None = None) -> dict[str, Layers]:
+    """The paths of `depths` that any pattern matches, each with its layers.
 
     A pattern is a glob or, failing that, a regular expression found in the path. After a stack's name it may have a
-    layer's number or a Python slice, as in "blocks/:8" or "blocks/-1/mlp/*".
+    layer's number or a Python slice, as in "blocks/:8" or "blocks/-1/mlp/*". `blocks` stands for all of a model's
+    stacks, with their layers numbered through. `blocks_0`, `blocks_1` and so on each stand for one.
+
+    If `depths` might leave out a stack, `whole` has all the model's parameters.
     """
     found: dict[str, Layers] = {}
     for pattern in patterns:
         if not isinstance(pattern, str) or not pattern:
             raise ZooError(f"A pattern is a text like 'attention' or 'blocks/*/kernel', not {pattern!r}.")
-        own = dict.fromkeys(_paths(pattern, depths)) or _in_some_layers(pattern, depths)
+        own = _matching_one(pattern, depths, whole or depths)
         if not own:
             raise ZooError(
                 f"The pattern {pattern!r} matches no {kind}. Layers are picked like 'blocks/0:2' or 'blocks/-1/mlp'. "
@@ -35,14 +54,51 @@ def matching(patterns: Iterable[str], depths: Mapping[str, int | None], kind: st
     return found
 
 
-def _paths(pattern: str, paths: Iterable[str]) -> list[str]:
-    found = fnmatch.filter(paths, pattern)
+def upgraded(patterns: Iterable[str], paths: Iterable[str] | None = None) -> tuple[str, ...]:
+    """Today's spelling of patterns that were stored when `blocks` stood for the first stack alone.
+
+    If the model's `paths` show that it has only that one, the patterns stay as they are.
+    """
+    if paths is not None and not any(map(NUMBERED_STACK.search, paths)):
+        return tuple(patterns)
+    return tuple(ALL_STACKS.sub("blocks_0", pattern) if _spans_stacks(pattern) else pattern for pattern in patterns)
+
+
+def _spans_stacks(pattern: str) -> bool:
+    return bool(ALL_STACKS.search(pattern)) and not NUMBERED_STACK.search(pattern)
+
+
+def _matching_one(pattern: str, depths: Depths, whole: Depths) -> dict[str, Layers]:
+    targets = {path: _Target(path, range(depth or 0), depth or 0) for path, depth in depths.items()}
+    if _spans_stacks(pattern):
+        targets |= _as_one_stack(depths, whole)
+    elif not any("blocks_0" in path for path in whole):  # a model of the user's may have that name
+        pattern = FIRST_STACK.sub("blocks", f"{pattern}/" if pattern.endswith("blocks_0") else pattern)
+    return dict.fromkeys(_paths(pattern, targets)) or _in_some_layers(pattern, targets)
+
+
+def _as_one_stack(depths: Depths, whole: Depths) -> dict[str, _Target]:
+    families: dict[str, dict[int, int]] = {}  # the depth of each stack, by its number
+    for path, depth in whole.items():
+        if depth and (match := IN_STACK.fullmatch(path)):
+            families.setdefault(match["family"], {})[int(match["number"] or 0)] = depth
+    targets = {}
+    for path, depth in depths.items():
+        if depth and (match := IN_STACK.fullmatch(path)):
+            stacks = families[match["family"]]
+            start = sum(own for number, own in stacks.items() if number < int(match["number"] or 0))
+            targets[path] = _Target(match["family"] + match["rest"], range(start, start + depth), sum(stacks.values()))
+    return targets
+
+
+def _paths(pattern: str, targets: Mapping[str, _Target]) -> list[str]:
+    found = [path for path, target in targets.items() if fnmatch.fnmatch(target.name, pattern)]
     with contextlib.suppress(re.error):
-        found = found or list(filter(re.compile(pattern).search, paths))
+        found = found or [path for path, target in targets.items() if re.search(pattern, target.name)]
     return found
 
 
-def _in_some_layers(pattern: str, depths: Mapping[str, int | None]) -> dict[str, Layers]:
+def _in_some_layers(pattern: str, targets: Mapping[str, _Target]) -> dict[str, Layers]:
     match = SOME_LAYERS.fullmatch(pattern)
     if not match:
         return {}
@@ -50,8 +106,10 @@ def _in_some_layers(pattern: str, depths: Mapping[str, int | None]) -> dict[str,
         chosen = slice(int(match["only"]), int(match["only"]) + 1 or None)
     else:
         chosen = slice(*(bound and int(bound) for bound in (match["start"], match["stop"])))
-    stacked = {path: depth for path, depth in depths.items() if depth and path.startswith(f"{match['stack']}/")}
-    layers = {
-        path: tuple(range(stacked[path])[chosen]) for path in _paths(match["stack"] + (match["rest"] or ""), stacked)
-    }
-    return {path: own for path, own in layers.items() if own}
+    stacked = {path: target for path, target in targets.items() if target.name.startswith(f"{match['stack']}/")}
+    found: dict[str, Layers] = {}
+    for path in _paths(match["stack"] + (match["rest"] or ""), stacked):
+        _, layers, total = stacked[path]
+        if own := tuple(layers.index(number) for number in range(total)[chosen] if number in layers):
+            found[path] = own
+    return found

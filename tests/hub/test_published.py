@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import zoo
 from zoo.cli import main
 from zoo.hub.importing import Pretrained
+from zoo.models.provenance import Provenance
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 BLOCK = (8, 12)  # some of the matrices end in a partial block
@@ -142,10 +143,18 @@ def test_published_spellings_are_read_and_unknown_keys_are_all_named(model_type,
         Pretrained.open(str(tmp_path))
 
 
-def test_a_balance_loss_that_would_rule_the_training_is_pointed_out(gpt_oss):
-    edit_config(gpt_oss, router_aux_loss_coef=0.9)
-    with pytest.warns(UserWarning, match="gives balance_coef=1.8"):
-        assert zoo.load(gpt_oss).config.balance_coef == 1.8
+@pytest.mark.parametrize(
+    ("model_type", "theirs", "ours"), [("gpt_oss", 0.9, 0.01), ("olmoe", 0.01, 0.08), ("deepseek_v3", None, 1e-4)]
+)
+def test_no_balance_loss_drowns_the_training_and_the_sources_own_is_written_back(model_type, theirs, ours, tmp_path):
+    key = "router_aux_loss_coef"
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **({key: theirs} if theirs else {})}))
+    found = Pretrained.open(str(tmp_path))
+    assert found.config.balance_coef == ours
+    provenance = Provenance.of(None, {"config": json.loads((tmp_path / "config.json").read_text())}, None)
+    assert found.mapping.write_config(found.config, provenance).get(key) == theirs
+    changed = found.config.override({"balance_coef": 0.25})
+    assert found.mapping.write_config(changed, provenance)[key] == 0.25 / changed.top_k
 
 
 def test_a_plan_needs_only_the_config(deepseek, capsys):

@@ -341,5 +341,17 @@ def test_the_docs_page_runs(tmp_path, monkeypatch):
     assert np.isfinite(page.trainer.step(make_batch(8))["loss"])
     assert zoo.load("reward", build=page.RewardModel).rewards([[1, 2]]).shape == (1,)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        for build in (page.gated, swapped(mlp=page.Shifted)):
+        for build in (page.gated, swapped(attention=page.Shifted)):
             assert_decodes_like_a_plain_call(tiny("tp", name="llama-nano", tied=False, build=build))
+
+
+def test_the_docs_reward_model_scores_the_last_real_token_and_takes_text(corpus, monkeypatch):
+    (source,) = (block for block in pages.blocks("changing-models.md", "python") if "class RewardModel" in block)
+    imports = "import jax.numpy as jnp\nimport zoo\nfrom zoo.models import Decoder\n"
+    page = pages.as_module("page", imports + source.partition("\nmodel = ")[0], monkeypatch)
+    model = tiny(devices=1, layers=1, vocab_size=256, build=page.RewardModel)
+    (alone,) = model.rewards([[5, 6, 7]])
+    padded = model.rewards([[5, 6, 7, 0, 0], [0, 0, 5, 6, 7]], [[1, 1, 1, 0, 0], [0, 0, 1, 1, 1]])
+    np.testing.assert_allclose(padded, [alone, alone], rtol=1e-4)
+    batch = zoo.data.text(corpus, zoo.layout_of(model), batch_size=2, seq_len=16).peek()
+    assert np.max(batch["targets"]) > 100

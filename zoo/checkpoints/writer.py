@@ -147,7 +147,7 @@ def _items(
         "types": {name: {path: x.dtype.name for path, x in arrays.items()} for name, arrays in groups.items()},
         "checksums": {name: totals for name, (totals, _) in sums.items()},
         "tokenizer": tokenizer and digest(tokenizer),
-        "lora": lora and dataclasses.asdict(lora),
+        "lora": lora and lora.to_store(),
         "base": held,
         "new": provenance_of(model).new if lora else (),
         "of_token_files": provenance_of(model).of_token_files,

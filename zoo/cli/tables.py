@@ -82,7 +82,9 @@ def verify_table(source: str, rows: Rows) -> None:
     checks = {(each["kernel"], each["error"], each["fault"]): None for row in rows for each in row["kernels"]}
     for kernel, error, fault in checks:
         print(f"{kernel}: MISMATCH, {fault}." if fault else f"{kernel}: ok, within {error:.1e} of its plain form.")
-    if not all(row["ok"] or any(each["fault"] for each in row["kernels"]) for row in rows):
+    if leak := rows[0]["leak"]:
+        print(f"MISMATCH: {leak}")
+    elif not all(row["ok"] or any(each["fault"] for each in row["kernels"]) for row in rows):
         print("A layer that sets a 16-bit type of its own also fails this check, by about 1e-2.")
     if not any(row["mesh"] for row in rows):
         print("There is only one device, so nothing was split. Add --simulate 8 to check the presets on CPU.")

@@ -25,6 +25,7 @@ from zoo.sharding.stages import in_order, to_live
 from zoo.sharding.variables import assign, initialize, layout_of, path_of, values
 from zoo.sources.lookup import SourceLike
 from zoo.sources.source import Source
+from zoo.training.leaks import segment_leak
 from zoo.training.program import Loss
 from zoo.training.trainer import Trainer
 from zoo.training.updates import split_state
@@ -52,6 +53,7 @@ def recorded(trainer: Trainer) -> dict[str, jax.Array]:
 
 class _SteadyTrainer(Trainer):
     _trains = False  # dropout masks and batch statistics may depend on the layout
+    _refuses_leaks = False  # they are a finding
 
 
 def verify(
@@ -69,7 +71,8 @@ def verify(
     a random one with uneven weights. A preset that cannot run has a `reason`, and None for `ok`.
 
     `kernels` lists the fused kernels that the preset would train with, each with its `error` against its plain form at
-    the model's shapes. One that has a `fault` fails the preset too.
+    the model's shapes. One that has a `fault` fails the preset too. So does a `leak`, which says that the documents of
+    a packed row see each other.
     """
     asked = VerifyOptions.of(options)
     found = find(source, set, asked)
@@ -106,16 +109,16 @@ def verify(
         row = _compare(gradients(model, asked.microbatches), on_one_device(layout.param_dtype))
         as_trained = model if layout.platform == "cpu" else abstract(found, preset)
         kernels = check_kernels(as_trained, asked.seq_len)
-        ok = row["ok"] and not any(each["fault"] for each in kernels)
+        ok = row["ok"] and not leak and not any(each["fault"] for each in kernels)
         return {**row, "ok": ok, "mesh": layout.sizes, "kernels": kernels}
 
     with jax.default_matmul_precision("highest"):
-        weights = _perturbed(found.fill(alone("float32")))
+        weights, leak = _weights_and_leak(found.fill(alone("float32")), batch)
     if not 0 < sum(float(np.abs(x).sum()) for x in on_one_device("float32")[1].values()) < math.inf:
         raise ZooError("On one device the gradient is zero or not finite, so there is nothing to compare with.")
     rows = []
     for preset in presets:
-        row: Row = {"preset": label(preset), **dict.fromkeys(FINDINGS), "kernels": []}
+        row: Row = {"preset": label(preset), **dict.fromkeys(FINDINGS), "kernels": [], "leak": leak}
         try:
             row.update(check(preset))
         except ZooError as error:
@@ -135,6 +138,11 @@ def _uneven_batch(source: Source, options: VerifyOptions) -> Batch:
     shape = batch["targets"].shape
     by_row = rng.uniform(0.2, 2, shape[:1] + (1,) * (len(shape) - 1))
     return {**batch, "weights": (by_row * rng.random(shape)).astype(np.float32)}
+
+
+def _weights_and_leak(model: nnx.Module, batch: Batch) -> tuple[Arrays, str | None]:
+    shape = np.shape(batch.get("inputs", 0))
+    return _perturbed(model), segment_leak(model, shape[1]) if len(shape) == 2 else None
 
 
 def _perturbed(model: nnx.Module) -> Arrays:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -16,7 +16,7 @@ from zoo.layers.linear import Adapter, Linear
 from zoo.models.base import Model
 from zoo.models.provenance import provenance_of
 from zoo.sharding.layout import Placement
-from zoo.sharding.patterns import Layers, matching
+from zoo.sharding.patterns import Layers, matching, upgraded
 from zoo.sharding.resolve import place
 from zoo.sharding.traits import Role, Traits, traits_of, update_traits
 from zoo.sharding.variables import assign_initial, declared, layout_of, settle, values, variables
@@ -24,6 +24,7 @@ from zoo.sharding.variables import assign_initial, declared, layout_of, settle, 
 M = TypeVar("M", bound=nnx.Module)
 
 ATTRIBUTE = "lora"
+VERSION = 2  # of the stored settings. In the first, which has no number, a target's `blocks` was one stack.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,17 @@ class LoRA:
         alpha = 2.0 * rank if alpha is None else alpha
         check_number("LoRA's alpha", alpha)
         return cls(rank, float(alpha), (targets,) if isinstance(targets, str) else tuple(targets or ()))
+
+    @classmethod
+    def of_checkpoint(cls, meta: Mapping[str, Any]) -> "LoRA | None":
+        stored = meta["lora"]
+        if not stored:
+            return None
+        targets = stored["targets"] if "version" in stored else upgraded(stored["targets"], meta["shapes"]["weights"])
+        return cls.of(stored["rank"], stored["alpha"], targets)
+
+    def to_store(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "version": VERSION}
 
     @property
     def scale(self) -> float:
@@ -73,7 +85,8 @@ def attach(model: Any, settings: LoRA) -> None:
     if not kernels:
         raise ZooError(f"{type(model).__name__} has no zoo.layers.Linear or nnx.Linear to adapt.")
     depths = {path: kernel.depth for path, kernel in kernels.items()}
-    chosen = matching(settings.targets, depths, "linear layer") if settings.targets else dict.fromkeys(kernels)
+    whole = {path: param.depth for path, param in layout.params.items()}
+    chosen = matching(settings.targets, depths, "linear layer", whole) if settings.targets else dict.fromkeys(kernels)
     untrained = {*provenance_of(model).new, *(model.class_head if isinstance(model, Model) else ())}
     for path, param in variables(model, nnx.Param).items():
         update_traits(param, frozen=path not in untrained)

@@ -30,6 +30,9 @@ HARMLESS = {
 # These change no logits either, but would be untrue of an export.
 NOT_CARRIED = {"auto_map", "quantization_config"}
 AUX_LOSS = "router_aux_loss_coef"  # their loss counts each of a token's picks, and so is top_k times ours
+# The balance loss is at least about 1, so from here on it would rival the cross-entropy. gpt-oss's config asks for 3.6,
+# which transformers leaves unused unless `output_router_logits` is turned on.
+STRONG_BALANCE = 0.5
 # Settings that are implemented at one value only.
 FIXED = {
     "scale_attn_weights": True,
@@ -138,9 +141,8 @@ class TransformersMapping(HubMapping):
         config = config_type(**fields)
         if config.head_size * config.heads == config.width:
             config = config.override({"head_dim": None})
-        if config.experts and aux_loss is not None:
-            check_number(AUX_LOSS, aux_loss)
-            config = config.override({"balance_coef": aux_loss * config.top_k})
+        if config.experts:
+            config = config.override({"balance_coef": self._balance_coef(config, aux_loss)})
         window = left.get("sliding_window")
         if isinstance(window, int) and window >= config.seq_len:
             del left["sliding_window"]
@@ -165,9 +167,23 @@ class TransformersMapping(HubMapping):
             "architectures": [self.title],
             self.activation_key: [*activations, *self.activations][0],
             **{key: fields[field] for key, (field, _) in self.keys.items()},
-            **({AUX_LOSS: config.balance_coef / config.top_k} if config.experts else {}),
+            **(self._aux_loss(config, original) if config.experts else {}),
             **self.write_more(config, original),
         }
+
+    def _balance_coef(self, config: DecoderConfig, aux_loss: Any) -> float:
+        """Theirs, unless it is missing or would drown the loss. Then it is the architecture's usual one."""
+        usual = self.parts.get("balance_coef", type(config).balance_coef)
+        if aux_loss is None:
+            return usual
+        check_number(AUX_LOSS, aux_loss)
+        return usual if aux_loss * config.top_k > STRONG_BALANCE else aux_loss * config.top_k
+
+    def _aux_loss(self, config: DecoderConfig, original: Settings) -> Settings:
+        """A coefficient that is still as it was imported goes back as the source had it."""
+        if self.recognises(original) and config.balance_coef == self._balance_coef(config, original.get(AUX_LOSS)):
+            return {AUX_LOSS: original[AUX_LOSS]} if AUX_LOSS in original else {}
+        return {AUX_LOSS: config.balance_coef / config.top_k}
 
 
 def significant(theirs: Settings, idle: Iterable[str] = ()) -> Settings:

@@ -34,8 +34,6 @@ from zoo.sources.lookup import SourceLike, builder, look_up
 
 Build = str | Callable[..., nnx.Module]
 
-STRONG_BALANCE = 0.5  # the balance loss is at least about 1, so from here on it rivals the cross-entropy
-
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -69,7 +67,7 @@ class Source:
             raise ZooError(f"{name} is built by its own factory, so build does not apply to it.")
         if warm_start and saved is None:
             raise ZooError(f"A warm start needs weights, and {name} has none. Add a checkpoint, or pretrained.")
-        lora = LoRA.of(**saved.meta["lora"]) if isinstance(saved, Checkpoint) and saved.meta["lora"] else None
+        lora = LoRA.of_checkpoint(saved.meta) if isinstance(saved, Checkpoint) else None
         if isinstance(saved, PretrainedAdapter):
             lora = saved.lora
         found = cls(name, size.config, size.recipe, saved, lora=lora, given=tuple(overrides), warm_start=warm_start)
@@ -150,17 +148,8 @@ class Source:
         return Fit.of(self.checkpoint, model, self._unread(model), self.warm_start, grows="vocab_size" in self.given)
 
     def import_notes(self) -> list[str]:
-        """What another library's files hold beside the model, and what they ask that a user would not expect."""
-        if not isinstance(self.checkpoint, Pretrained):
-            return []
-        notes = self.checkpoint.left_out()
-        balance = getattr(self.config, "balance_coef", 0)
-        if balance > STRONG_BALANCE and "balance_coef" not in self.given:
-            notes.append(
-                f"router_aux_loss_coef gives balance_coef={balance:g}, so training would mostly even out the routers. "
-                "To fine-tune, set balance_coef to 0.01 or less"
-            )
-        return notes
+        """What another library's files hold beside the model."""
+        return self.checkpoint.left_out() if isinstance(self.checkpoint, Pretrained) else []
 
     def check_head(self) -> None:
         """For a use with no training data, from which the number of classes could follow."""

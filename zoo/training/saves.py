@@ -1,5 +1,6 @@
 """A trainer's saves and resumes: which run folders it may add to, and which checkpoint it goes on from."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -24,12 +25,14 @@ from zoo.runtime.lockstep import on_first, spans_hosts, together
 from zoo.sharding.stages import to_live
 from zoo.sharding.variables import assign, is_key, layout_of, path_of, values
 from zoo.sources.lookup import open_weights
+from zoo.training.companions import ITEM, Companions
 from zoo.training.updates import join_state, split_state
 
 
 class Saves:
-    def __init__(self, model: nnx.Module) -> None:
+    def __init__(self, model: nnx.Module, companions: Companions) -> None:
         self.writer = Writer(open_weights)
+        self._companions = companions
         self._model = model
         self._ours: dict[epath.Path, set[int]] = {}  # by run, the steps that were saved or resumed from
         self._damaged: dict[epath.Path, list[int]] = {}  # by run, the steps that a resume passed over
@@ -64,7 +67,7 @@ class Saves:
                 folders.step_path(run, step),
                 self._model,
                 getattr(batches, "tokenizer", None),
-                self._training_state(opt_state),
+                {**self._training_state(opt_state), ITEM: self._companions.to_save()},
                 then=functools.partial(prune, run, keep) if keep else lambda: None,
                 step=step,
                 classes=getattr(batches, "classes", None),
@@ -81,7 +84,10 @@ class Saves:
     def restore(
         self, path: PathLike, opt_state: Any, batches: Any, report: Callable[[str], None] = warnings.warn
     ) -> tuple[int, Any]:
-        """Fill the model from the latest checkpoint that is undamaged, and return its step and optimizer state."""
+        """Fill the model, and any companions that were saved, from the latest checkpoint that is undamaged.
+
+        Returns its step and optimizer state.
+        """
         self.writer.wait()
         run = folders.absolute(path)
         steps = on_first(lambda: folders.saved_steps(run), self._shared)
@@ -108,10 +114,10 @@ class Saves:
         like = self._training_state(opt_state)
         if "step" not in saved.meta:
             raise ZooError(f"{saved.path} holds weights only, so there is nothing to resume. Open it with zoo.load.")
+        was = LoRA.of_checkpoint(saved.meta)
+        if was and was != lora_of(model):
+            raise ZooError(f"{saved.path} has adapters with {dataclasses.asdict(was)}. Give zoo.lora the same.")
         saved.check("weights", weight_shapes(model))
-        was = saved.meta["lora"]
-        if was and LoRA.of(**was) != lora_of(model):
-            raise ZooError(f"{saved.path} has adapters with {was}. Give zoo.lora the same.")
         for group in ("optimizer", "random"):
             saved.check(group, {name: x.shape for name, x in like[group].items()})
         if batches is not None and saved.meta["data"] is None:
@@ -121,6 +127,7 @@ class Saves:
         weights = values(model, WEIGHTS)
         like["weights"] = {**weights, **like["weights"]}
         read = {group: to_live(layout_of(model), saved.read(group, x, model)) for group, x in like.items()}
+        companions = self._companions.read(saved)
         with together(self._shared):
             if batches is not None:
                 resumable(batches).set_state(saved.meta["data"])
@@ -130,6 +137,7 @@ class Saves:
         master, inner = split_state(opt_state)
         master = {path: read["weights"][path] for path in master}
         assign(model, {**read["weights"], **_narrowed(master, weights), **read["random"]})
+        self._companions.restore(companions)
         inner = jax.tree.map_with_path(lambda keys, _: read["optimizer"][_name(keys)], inner)
         opt_state = join_state(master, inner)
         if saved.meta["base"] and isinstance(getattr(model, "provenance", None), Provenance):
@@ -142,12 +150,15 @@ class Saves:
     def _shared(self) -> bool:
         return spans_hosts(values(self._model, nnx.Param))
 
+    def _leaves(self, opt_state: Any) -> list[Any]:
+        return jax.tree.leaves((values(self._model), opt_state, self._companions.changed()))
+
     def _remember(self, opt_state: Any, position: Any) -> None:
-        self._on_disk = [weakref.ref(x) for x in jax.tree.leaves((values(self._model), opt_state))], position
+        self._on_disk = [weakref.ref(x) for x in self._leaves(opt_state)], position
 
     def _unchanged(self, opt_state: Any, position: Any) -> bool:
         before = self._on_disk[0]
-        now = jax.tree.leaves((values(self._model), opt_state))
+        now = self._leaves(opt_state)
         return position in (None, self._on_disk[1]) and [id(ref()) for ref in before] == list(map(id, now))
 
     def _training_state(self, opt_state: Any) -> dict[str, Arrays]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,22 +10,34 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.extend import core
 
 from zoo.checkpoints.writer import FINISHES_AT_EXIT
-from zoo.data.batch import Batch, as_arrays, check_ranges, count_rows
+from zoo.data.batch import Batch, as_arrays, check_ranges, count_rows, snapshot
 from zoo.errors import ZooError, check_int
 from zoo.files import PathLike
+from zoo.layers.base import overrides
+from zoo.models.decoder import Decoder
 from zoo.runtime.compilation import step_options
 from zoo.runtime.lockstep import in_step
 from zoo.sharding.patterns import Layers, matching
 from zoo.sharding.traits import traits_of
 from zoo.sharding.variables import layout_of, variables
 from zoo.training.balancing import balance_rates
-from zoo.training.companions import Captured, Companions
+from zoo.training.captured import Captured, checked_constants, constants, inputs_read
+from zoo.training.companions import Companions
 from zoo.training.gradients import Arrays, Sums
+from zoo.training.leaks import segment_leak
 from zoo.training.optimizers import state_shardings
 from zoo.training.program import Loss, Program, default_loss
 from zoo.training.saves import Saves, resumable
+from zoo.training.updates import join_state, split_state, with_edits
+from zoo.training.wiring import Wiring
+
+SEGMENTS_UNREAD = (
+    "These rows are packed, and the loss never reads batch['segments'], so their documents see each other. "
+    "Call model(batch['inputs'], batch.get('segments')), or model.token_logprobs(batch)."
+)
 
 
 class Trainer:
@@ -34,10 +47,11 @@ class Trainer:
     weight. With `donate`, a step deletes the arrays that held the old weights, also in an `nnx.clone` of the model.
     Parameters whose path matches a pattern in `freeze` get no gradient and no optimizer state. A pattern like
     "blocks/:8" freezes only some layers of a stack. `companions` are frozen models that the loss also gets, by name,
-    with the weights that they have at each step.
+    with the weights that they have at each step. One that you change is saved with the checkpoints.
     """
 
     _trains = True  # whether `step` sees the model in training mode
+    _refuses_leaks = True  # between the documents of packed rows
 
     def __init__(
         self,
@@ -65,13 +79,17 @@ class Trainer:
         self._state = variables(model, nnx.Not(nnx.Param))
         if not self._params:
             raise ZooError("Every parameter is frozen, so there is nothing to train.")
-        self._saves = Saves(model)
         self._companions = Companions(companions or {}, layout, loss)
+        self._saves = Saves(model, self._companions)
         others = self._companions.models
-        self._captured = Captured(loss, [model, *others.values()])
+        self._wiring = Wiring([model, *others.values()])
+        self._captured_by_step = Captured()
+        self._captured_by_measure = Captured()
+        self._packing_is_checked = not self._refuses_leaks
 
         self._program = program = Program(model, tx, loss or default_loss, microbatches, self._trains, frozen, others)
         _, params, _ = self._arrays()
+        self._unedited = params  # the arrays that the optimizer's float32 copies, if it has any, belong to
         abstract = jax.eval_shape(program.updater.init, params)
         self._opt_shardings = opt_shardings = state_shardings(layout, abstract)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in params.values()):  # a model to compile for, not to run
@@ -79,6 +97,8 @@ class Trainer:
         else:
             self._start_optimizer()
         storage = {path: layout.sharding(layout.params[path].storage) for path in params}
+        self._storage = storage
+        self._donate = donate
         self._step = jax.jit(
             program.step,
             out_shardings=(storage, layout.sharding(), opt_shardings, layout.sharding()),
@@ -87,15 +107,28 @@ class Trainer:
         )
         self._measure = jax.jit(program.measure, out_shardings=layout.sharding())
 
+    @property
+    def opt_state(self) -> Any:
+        """The optimizer's state. Under `param_dtype`, its float32 weights follow any edit of the model's."""
+        self._take_edits()
+        return self._opt_state
+
+    @opt_state.setter
+    def opt_state(self, state: Any) -> None:
+        self._opt_state = state
+
     def step(self, batch: Batch) -> dict[str, jax.Array]:
         """One update from a global batch. Returns `loss`, `grad_norm`, `weight` and the loss's metrics, unawaited.
 
         If the loss or the gradient is not finite, the weights and the optimizer stay as they were, and `skipped` is 1.
         """
         batch = self._place(batch, self._microbatches)
-        self._captured.warn_if_stale()
-        self._companions.copy_shared(x.get_raw_value() for held in (self._params, self._state) for x in held.values())
-        params, state, self.opt_state, metrics = self._step(*self._arrays(), self.opt_state, batch)
+        self._take_edits()
+        self._companions.before_step(x.get_raw_value() for held in (self._params, self._state) for x in held.values())
+        self._check_packing(batch)
+        self._check_loss(batch)
+        params, state, self._opt_state, metrics = self._step(*self._arrays(), self._opt_state, batch)
+        self._unedited = params
         for held, arrays in ((self._params, params), (self._state, state)):
             for path, array in arrays.items():
                 held[path].set_raw_value(array)
@@ -108,7 +141,8 @@ class Trainer:
         self._layout.check_batch(count_rows(batch), self._microbatches)
         like = functools.partial(jax.ShapeDtypeStruct, sharding=self._layout.batch_sharding)
         shapes = jax.tree.map(lambda x: like(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)), batch)
-        return self._step.lower(*self._arrays(), self.opt_state, shapes)
+        self._take_edits()
+        return self._step.lower(*self._arrays(), self._opt_state, shapes)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         """The weighted mean loss and metrics over all of `batches`, with dropout off."""
@@ -122,6 +156,8 @@ class Trainer:
         totals: Sums | None = None
         pending: Sums | None = None
         for batch in in_step((self._place(batch, None) for batch in batches), signal, self._layout.spans_hosts):
+            if pending is None:
+                self._check_before_evaluation(batch)
             ready = pending
             pending = self._measure(*self._arrays(), batch)
             totals = _add(totals, ready)  # one batch late, so that the devices stay busy
@@ -157,13 +193,88 @@ class Trainer:
     def restore(self, path: PathLike, batches: Any = None) -> int:
         """Resume from a given checkpoint, or a run's latest, under this model's layout. Returns the step.
 
-        If a run's latest is damaged, it warns and takes the one before.
+        If a run's latest is damaged, it warns and takes the one before. Companions that were saved are filled too.
         """
-        self.steps, self.opt_state = self._saves.restore(path, self.opt_state, batches)
+        return self._restore(path, batches, warnings.warn)
+
+    def _restore(self, path: PathLike, batches: Any, report: Callable[[str], None]) -> int:
+        self.steps, self.opt_state = self._saves.restore(path, self.opt_state, batches, report)
+        self._unedited = self._arrays()[1]
         return self.steps
 
     def _start_optimizer(self) -> None:
         self.opt_state = jax.jit(self._program.updater.init, out_shardings=self._opt_shardings)(self._arrays()[1])
+
+    def _take_edits(self) -> None:
+        """Follow what was done to the models since the last step."""
+        if self._wiring.has_new_parts():
+            found = variables(self.model)
+            for held in (self._frozen, self._params, self._state):
+                held.update({path: found[path] for path in held})
+            self._companions.find_variables()
+        master, inner = split_state(self._opt_state)
+        params = {path: self._params[path].get_raw_value() for path, x in master.items() if isinstance(x, jax.Array)}
+        edited = {path: x for path, x in params.items() if x is not self._unedited[path]}
+        if not edited:
+            return
+        own = {path: master[path] for path in edited}
+        shardings = {path: x.sharding for path, x in own.items()}, {path: self._storage[path] for path in edited}
+        merge = jax.jit(with_edits, static_argnums=2, out_shardings=shardings, donate_argnums=0 if self._donate else ())
+        own, edited = merge(own, edited, self._layout.param_dtype)
+        for path, array in edited.items():
+            self._params[path].set_raw_value(array)
+        self._unedited = {**self._unedited, **edited}
+        self._opt_state = join_state({**master, **own}, inner)
+
+    def _check_packing(self, batch: Batch) -> None:
+        """Once, at the first batch of packed rows."""
+        if self._packing_is_checked or np.ndim(batch.get("segments", 0)) != 2:
+            return
+        for model in (self.model, *self._companions.models.values()):
+            if leak := segment_leak(model, batch["segments"].shape[1]):
+                raise ZooError(f"{leak} If that field of your batch means something else, give it another name.")
+        self._packing_is_checked = True
+
+    def _warn_of_unread_segments(self, batch: Batch) -> None:
+        has_own_loss = hasattr(self.model, "loss") and overrides(self.model, Decoder, "loss")
+        if "segments" in batch and (has_own_loss or not self._reads_targets):
+            reads = inputs_read(self._traced_loss(batch).jaxpr)[-len(jax.tree.leaves(batch)) :]
+            if not jax.tree.unflatten(jax.tree.structure(batch), reads)["segments"]:
+                warnings.warn(SEGMENTS_UNREAD, stacklevel=4)
+
+    def _check_loss(self, batch: Batch) -> None:
+        trace = functools.partial(self._traced_loss, batch)
+        if self._captured_by_step.is_known:
+            self._captured_by_step.check(trace)
+            return
+        self._warn_of_unread_segments(batch)
+        if constants(self._step.trace(*self._arrays(), self._opt_state, batch).jaxpr):  # the step reuses this trace
+            changing = [*self._params.values(), *self._state.values()]
+            self._captured_by_step.begin(checked_constants(trace, changing, len(self._params)))
+        else:
+            self._captured_by_step.begin([])
+
+    def _check_before_evaluation(self, batch: Batch) -> None:
+        def trace() -> core.ClosedJaxpr:
+            return jax.make_jaxpr(lambda *arrays: self._program.measure(*arrays))(*self._arrays(), batch)
+
+        self._take_edits()
+        self._check_packing(batch)
+        if self._captured_by_measure.is_known:
+            self._captured_by_measure.check(trace, now=True)
+        else:
+            self._captured_by_measure.begin(constants(self._measure.trace(*self._arrays(), batch).jaxpr))
+
+    def _traced_loss(self, batch: Batch) -> core.ClosedJaxpr:
+        """Of one microbatch. The trained parameters are its first inputs, and the batch's arrays its last."""
+        parts = self._microbatches if self._layout.size("pp") == 1 else 1  # a pipeline makes its own
+        rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(x) // parts, *x.shape[1:]), x.dtype), batch)
+        frozen, params, state = self._arrays()
+
+        def total(params: Arrays, frozen: Arrays, state: Arrays, rows: Batch) -> jax.Array:
+            return self._program.total({**frozen, **params}, state, rows)
+
+        return jax.make_jaxpr(total)(params, frozen, state, rows)
 
     def _trained_count(self) -> int:
         count = 0
@@ -193,7 +304,7 @@ class Trainer:
             return batch  # checking it here would wait for the devices; the loaders checked it on the host
         if not sharding.is_fully_addressable:
             raise ZooError("With several processes, a batch must come from a loader or from zoo.data.host_to_global.")
-        on_host = jax.tree.map(np.asarray, batch)
+        on_host = jax.tree.map(lambda x: snapshot(np.asarray(x)), batch)
         check_ranges(on_host, self._layout.lengths, with_targets=self._reads_targets)
         return jax.device_put(on_host, sharding)
 

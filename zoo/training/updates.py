@@ -30,6 +30,15 @@ def join_state(master: Arrays, inner: optax.OptState) -> Any:
     return WithMaster(master, inner) if master else inner
 
 
+def with_edits(master: Arrays, params: Arrays, narrow: Any) -> tuple[Arrays, Arrays]:
+    """Both, after `params` were edited. A number that was left as it was keeps the digits that only `master` has."""
+    master = jax.device_put(master, jax.memory.Space.Device)
+    # Without the barrier, a compiler may drop the pair of casts.
+    rounded = jax.lax.optimization_barrier({path: x.astype(narrow) for path, x in master.items()})
+    master = {path: jnp.where(rounded[path] == x, master[path], x).astype(jnp.float32) for path, x in params.items()}
+    return master, {path: x.astype(narrow) for path, x in master.items()}
+
+
 class Updater:
     """`as_tree` gives arrays the structure that `nnx.Optimizer` would hand the transformation."""
 
