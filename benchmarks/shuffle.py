@@ -57,7 +57,11 @@ def validation_loss(data: str | Path, held_out: Path, domains: int, steps: int, 
 
 def measure(domains: int, steps: int, seed: int) -> float:
     """The bucket's loss over the disk's."""
-    with tempfile.TemporaryDirectory() as scratch, stores.serve(scratch) as store, pytest.MonkeyPatch.context() as patch:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        stores.serve(scratch) as store,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         stores.use(store, patch)
         training, held_out = Path(scratch, "train.bin"), Path(scratch, "held.bin")
         sorted_corpus(TOKENS, domains, seed=1).tofile(training)

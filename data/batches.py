@@ -138,6 +138,14 @@ class Batches:
                     f"The saved position is for other batches: {name} was {state.get(name)}, and is {value} here. "
                     "Use the same data and settings, or restore without the batches to read these from their start."
                 )
+        if blocks.is_outdated(state):
+            self.branch_from(state)
+            warnings.warn(
+                "An earlier release shuffled this data one block at a time. The run goes on as a branch would: the "
+                "rest of the epoch comes in a new order, and no row is repeated.",
+                stacklevel=2,
+            )
+            return
         blockwise = blocks.saved_shuffle(state, self._blockwise)
         if state.get("origin", history.START) != self._origin or blockwise != self._blockwise:
             self._blockwise = blockwise

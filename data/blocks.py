@@ -40,6 +40,10 @@ def pooled(size: int, lanes: int) -> Blockwise:
     return Blockwise(size // pool, lanes, pool)
 
 
+def is_outdated(position: Mapping[str, Any]) -> bool:
+    return "blockwise" in position and position["blockwise"]["version"] < VERSION
+
+
 def saved_shuffle(position: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """That of the `position`, which holds wherever the data has moved. `own` is the one for where it is now."""
     saved = position.get("blockwise")

@@ -75,17 +75,15 @@ class Splits:
 
     def origin(self, split: str, files: Mapping[str, Sequence[str]] | None) -> str:
         """In words, where a split comes from. `files` has the names of the "train" and "val" files, if it is known."""
-        names = some([*files["train"], *files["val"]]) if files else "it"
-        if files and self.by == "name":
-            names = some(files["val"] if split == "val" else files["train"] + files["val"] * self._has_val(split))
+        parts = [split]
+        if self.by != "name" or split == "all":
+            parts = ["train", "val"] if len(self.val) or self.by != "name" else ["train"]
+        names = some([name for part in parts for name in files[part]]) if files else "it"
         if self.by == "name" or split == "all":
             return f"from {names}"
         if self.by == "end":
             return f"from the {'end' if split == 'val' else 'start'} of {names}"
         return f"from all over {names}" + (", picked by content" if split == "val" else "")
-
-    def _has_val(self, split: str) -> bool:
-        return split == "all" and len(self.val) > 0
 
 
 class _Block(NamedTuple):
@@ -162,9 +160,8 @@ class Records:
             lengths = np.concatenate([lengths, own_lengths[is_candidate]])[firsts[:kept]]
             hashes = hashes[:kept]
         wanted = share * count
-        is_rare = copies <= max(
-            wanted, copies.min(initial=count)
-        )  # one that is all over the data would be all there is
+        # One that is all over the data would be all that validates.
+        is_rare = copies <= max(wanted, copies.min(initial=count))
         hashes, copies, lengths = hashes[is_rare], copies[is_rare], lengths[is_rare]
         taken = (np.cumsum(copies) - copies < round(wanted, 6)) & (np.cumsum(copies * lengths) <= MOST_HELD_OUT)
         taken[:1] = True

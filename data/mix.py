@@ -101,7 +101,7 @@ class Mix:
 
     def _with_own_splits(self) -> "Mix":
         """What validates in one source is trained on in none."""
-        held = [source.records and source.records.held_out() for source in self.sources]
+        held = [source.records.held_out() if source.records else None for source in self.sources]
         everywhere = Held.union(filter(None, held))
         sources = [
             source.with_splits(source.records.splits(own, everywhere)) if source.records else source
@@ -115,7 +115,7 @@ class Mix:
         for source in self.sources:
             splits = source.records.splits(None, held) if source.records else source.splits.without_validation()
             if not len(splits.train):
-                raise ZooError(f"All of {source.name} is validation data too, so nothing is left to train on. {TAKE_OUT}")
+                raise ZooError(f"All of {source.name} is validation data too. {TAKE_OUT}")
             sources.append(source.with_splits(splits))
         return dataclasses.replace(self, sources=sources, validation=validation)
 

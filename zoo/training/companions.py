@@ -78,7 +78,7 @@ class Companions:
         return found
 
     def to_save(self) -> Arrays:
-        found = {}
+        found: Arrays = {}
         for name, arrays in self.changed().items():
             layout = layout_of(self.models[name])
             placed = {path: jax.device_put(x, _sharding(layout, path)) for path, x in arrays.items()}

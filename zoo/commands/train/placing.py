@@ -101,7 +101,7 @@ class Placer:
         return Placed(source, options, model, hardware, batch_size, microbatches, reason, fits_remat)
 
     def _with_rows_of(self, seq_len: int, placed: Placed, usual: int) -> Placed:
-        """Unless the user has set the batch size, a step has about as many tokens as with rows of the `usual` length."""
+        """Unless the user has set the batch size, a step keeps about the tokens that it had at the `usual` length."""
         source = placed.source
         rows = max(1, round(source.recipe.batch_size * usual / seq_len))
         source = dataclasses.replace(source, recipe=dataclasses.replace(source.recipe, batch_size=rows))

@@ -13,7 +13,9 @@ from zoo.checkpoints.folders import STEPS, read_file, saved_steps, what_is_saved
 from zoo.checkpoints.reader import Checkpoint
 from zoo.commands.options import TrainOptions
 from zoo.commands.train.dependencies import Move
+from zoo.data.finding import split_weight
 from zoo.errors import ZooError
+from zoo.sharding.patterns import upgraded
 
 FORMAT = 2  # it rises with the record's meaning, and whenever the same files come to give other batches
 FILE = "config.json"
@@ -149,6 +151,9 @@ def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
         return record
     model, options, identity = (dict(record[name]) for name in ("model", "options", "identity"))
     identity.pop("rules", None)
+    options["freeze"] = upgraded(_listed(options.get("freeze")))  # the identity keeps them as they were typed
+    if identity.get("lora"):
+        identity["lora"] = {name: identity["lora"][name] for name in ("rank", "alpha")}
     if "image_size" in model and "patch_size" in model:  # before a config had these, all images were cropped
         model = {"resize": "crop", "crop_share": 1.0, **model}
     for name in ("eval_every", "save_every"):
@@ -164,7 +169,8 @@ def _known(kind: type, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _names_of_data(options: TrainOptions) -> list[Any]:
     """What tells that the data is the same when its fingerprints cannot."""
-    names = ([os.path.basename(path) for path in _listed(paths)] for paths in (options.data, options.val_data))
+    sources = (map(split_weight, _listed(paths)) for paths in (options.data, options.val_data))
+    names = ([os.path.basename(path) for path, _ in each] for each in sources)
     return [*names, options.field]
 
 

@@ -63,7 +63,8 @@ class Request:
 
         options = dataclasses.replace(asked, **kept.options).following(preset)
         options = run_data.shaped_by(handed.data, options, stated)
-        options = _with_pinned_data(options, folder.stored or (parent.run if parent else None))
+        earlier = folder.stored or (parent.run if parent else None)
+        options = _with_same_frozen(_with_pinned_data(options, earlier), earlier)
         options = _with_same_teacher(options, folder)
         return cls(name, stated, options, {**kept.fields, **overrides}, handed, folder, kept, resumed, parent)
 
@@ -98,6 +99,13 @@ def _with_same_teacher(options: TrainOptions, folder: RunFolder) -> TrainOptions
         and run.move_to(folder.path).is_same(teachers_run, anchored(options.teacher))
     ):
         return dataclasses.replace(options, teacher=run.options.teacher)
+    return options
+
+
+def _with_same_frozen(options: TrainOptions, run: Record | None) -> TrainOptions:
+    """The patterns that a run began with keep the meaning that they had."""
+    if run and list(options.freeze) == run.identity["freeze"]:
+        return dataclasses.replace(options, freeze=run.options.freeze)
     return options
 
 

@@ -94,7 +94,8 @@ class Setup:
     def needed(self) -> list[str]:
         """The addresses of the weights that their own runs must not prune."""
         record = self.record
-        return list(filter(None, [record.parent and record.parent.checkpoint, record.reference, self.options.teacher]))
+        parent = record.parent.checkpoint if record.parent else None
+        return list(filter(None, [parent, record.reference, self.options.teacher]))
 
 
 def prepare_on_every_host(
@@ -197,11 +198,14 @@ def _record(request: Request, objective: Objective, placed: Placed, data: RunDat
     if data.ignores_val_data:
         followed = dataclasses.replace(followed, val_data=())
     options = _resolved(followed, placed, schedule, data.training, request.folder)
+    identity = _identity(source, options, data, placed.options.warmup)
+    if (stored := request.folder.stored) and list(stored.options.freeze) == list(options.freeze):
+        identity["freeze"] = stored.identity["freeze"]  # as it was typed
     return Record(
         source=source.name,
         model=json.loads(json.dumps(source.config.fields(), default=str)),
         options=options,
-        identity=_identity(source, options, data, placed.options.warmup),
+        identity=identity,
         parent=request.parent.lineage() if request.parent else earlier.parent if earlier else None,
         schedule_start=schedule.start,
         reference=((earlier and earlier.reference) or address_of(source)) if objective.loads_reference else None,
@@ -256,7 +260,7 @@ def _identity(source: Source, options: TrainOptions, data: RunData, asked_warmup
         **{key: getattr(options, key) for key in ("checkpoint", "pretrained", "freeze", "lr", "weight_decay", "clip")},
         **{key: value for key in optional if (value := getattr(options, key)) != getattr(TrainOptions, key)},
         "validation": data.validation_fingerprint,  # or the best checkpoint would be that of other data
-        "lora": source.lora and dataclasses.asdict(source.lora),
+        "lora": source.lora and {"rank": source.lora.rank, "alpha": source.lora.alpha},  # a restore checks the targets
     }
 
 

@@ -128,13 +128,14 @@ def forget_other_validation(setup: Setup, display: Display) -> None:
 
 def _restore(setup: Setup, trainer: Trainer, path: Any, batches: Any, display: Display) -> None:
     initialize(setup.model, setup.source.factory(setup.options.seed), RANDOM)
-    trainer.steps, trainer.opt_state = trainer._saves.restore(path, trainer.opt_state, batches, display.warn)
+    trainer._restore(path, batches, display.warn)
 
 
 def _fill_companions(setup: Setup, trainer: Trainer, saved: Mapping[str, Any], display: Display, resume: bool) -> None:
     """`saved` describes the checkpoint that the model came from, if it came with an optimizer."""
     objective = setup.objective
     expected = saved.get("companions", {})
+    restored = trainer._companions.restored  # a hook had changed them
     objective.fill_teacher(setup.companions)
     if objective.loads_reference and not _lacks_weights(setup, expected):
         assign(setup.companions["reference"], {path: x.get_raw_value() for path, x in trainer._frozen.items()})
@@ -144,6 +145,9 @@ def _fill_companions(setup: Setup, trainer: Trainer, saved: Mapping[str, Any], d
         address = setup.record.reference if has_moved else None
         fill_reference(setup.companions["reference"], setup.model, same, setup.source, address, setup.options.seed)
     for name, model in setup.companions.items():
+        if name in restored:
+            continue
+        trainer._companions.mark_unchanged(name)
         is_reference = name == "reference" and objective.loads_reference
         if name not in expected or not (resume or is_reference) or weights_digest(model) == expected[name]:
             continue
@@ -154,7 +158,7 @@ def _fill_companions(setup: Setup, trainer: Trainer, saved: Mapping[str, Any], d
                 f"{trainer.steps}, so the run would go on toward another goal. Put back the one that it began with, "
                 f"or give it from Python as companions={{{name!r}: model}}."
             )
-        display.warn(f"`{name}` has other weights than at step {trainer.steps}. A checkpoint does not hold companions.")
+        display.warn(f"`{name}` is given with other weights than it had at step {trainer.steps}.")
 
 
 def _lacks_weights(setup: Setup, expected: Mapping[str, str]) -> bool:
