@@ -59,9 +59,9 @@ def chat_message(turn: int) -> float:
         return prose(100)
 
     lines = io.StringIO("Tell me more about that, please.\n" * (turn + TIMED_MESSAGES))
-    with mock.patch("sys.stdin", lines), mock.patch.object(chat, "_answer", answer):
-        with contextlib.redirect_stderr(io.StringIO()):
-            chat.converse(model, Chat(source="", max_new_tokens=64), {"seed": 0})
+    quiet = contextlib.redirect_stderr(io.StringIO())
+    with mock.patch("sys.stdin", lines), mock.patch.object(chat, "_answer", answer), quiet:
+        chat.converse(model, Chat(source="", max_new_tokens=64), {"seed": 0})
     return (times[-1] - times[-1 - TIMED_MESSAGES]) / TIMED_MESSAGES
 
 

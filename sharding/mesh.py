@@ -13,6 +13,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from zoo.errors import ZooError, check_int
+from zoo.runtime.collective_order import order_cpu_collectives
 from zoo.runtime.roster import host_of
 from zoo.sharding.presets import AXES, check_sizes
 
@@ -135,4 +136,6 @@ def granules_along(mesh: Mesh) -> dict[str, int]:
 
 
 def _auto_mesh(grid: np.ndarray, names: Sequence[str]) -> Mesh:
+    if grid.size > 1 and grid.flat[0].platform == "cpu":
+        order_cpu_collectives()
     return Mesh(grid, tuple(names), axis_types=(AxisType.Auto,) * len(names))

@@ -35,7 +35,7 @@ COMMANDS = {
     "frozen": "latent --data text.txt --freeze blocks/mlp/* blocks/-1:/attention",
     "targets": "latent_adapted --data text.txt",
     "alternating": "alternating-nano --data text.txt",
-    "bucket": f"gpt-nano --data gs://bucket/tokens.bin {DECODER}",
+    "bucket": f"gpt-nano --data gs://bucket/tokens.bin --val-data held.bin {DECODER}",
 }
 BRANCH = "runs/dropout/checkpoints/4 --branch --seq-len 8 --schedule linear --steps 12"
 SHAPE = {"layers": 2, "width": 16, "mlp_width": 16, "seq_len": 16}
@@ -116,6 +116,7 @@ def write_inputs():
     _write_lines("chats.jsonl", map(_chat, range(120)))
     _write_lines("other_chats.jsonl", map(_chat, range(200, 216)))
     Path("chat.jinja").write_text(TEMPLATE)
+    np.arange(200, dtype="<u2").tofile("held.bin")
     labels = np.arange(60) % 3
     pixels = np.random.default_rng(0).integers(0, 120, (60, 10, 10, 3)) + 100 * np.eye(3, dtype=int)[labels, None, None]
     np.savez_compressed("images.npz", images=pixels.astype(np.uint8), labels=labels)

@@ -7,8 +7,6 @@ from flax import nnx
 from helpers import abstract, gradients, make_batch, noise, relative_error, tiny, weights_of
 
 import zoo
-from zoo.planning.collectives import KINDS
-from zoo.planning.hlo import Module
 from zoo.runtime.compilation import step_options
 from zoo.sharding.presets import PRESETS
 from zoo.sharding.stages import to_live
@@ -169,8 +167,6 @@ def test_muon_orthogonalizes_each_layer_and_expert_and_leaves_the_rest_to_adamw(
         return sum(jnp.vdot(x, np.asarray(live[path])) for path, x in values(model, nnx.Param).items()), 1, {}
 
     trainer = zoo.Trainer(model, zoo.optimizer(model, "muon", 1.0, weight_decay=0.5, clip=None), loss=linear)
-    program = Module(trainer.lower(make_batch()).compile().as_text())
-    assert {count for x, _, count in program.walk() if x.opcode in KINDS} <= {1}  # in a loop they can deadlock on CPU
     trainer.step(make_batch())
     for path, after in weights_of(model).items():
         grad, matrix = grads[path], path.endswith(("kernel", "table", "gate", "up", "down", "router"))

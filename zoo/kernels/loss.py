@@ -77,8 +77,7 @@ def tile_scores(
 def nan_if_outside(ids: jax.Array, count: int) -> jax.Array:
     """Added to a loss, it shows ids that escaped the host's check, and leaves the gradient finite."""
     ids = ids.astype(jnp.int32)
-    # A sum, which the compiler joins with the loss's. A collective of its own could start beside a loop over layers,
-    # and simulated devices deadlock if they then take the two in different orders.
+    # A sum, so that the compiler joins its collective with the loss's.
     return jnp.sum(jnp.where((ids >= 0) & (ids < count), 0, jnp.nan))
 
 

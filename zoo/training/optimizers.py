@@ -55,10 +55,6 @@ def optimizer(
             ),
             consistent_rms=0.2,
         )
-        if layout.platform == "cpu" and layout.mesh.size > 1:
-            # CPU devices run the matrices' loops in any order, and deadlock if those hold collectives.
-            whole = jax.shard_map(muon.update, mesh=layout.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-            muon = optax.GradientTransformation(muon.init, whole)
         # Optax's own split would decay every norm and bias that it hands to AdamW, or no table.
         tx = optax.partition(
             {"muon": muon, "adamw": tx}, for_each(lambda param: "muon" if _takes_muon(param) else "adamw")

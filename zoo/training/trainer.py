@@ -1,5 +1,6 @@
 """The trainer: one jitted step around any model, loss and Optax transformation."""
 
+import collections
 import functools
 import math
 import warnings
@@ -34,6 +35,8 @@ from zoo.training.saves import Saves, resumable
 from zoo.training.updates import join_state, split_state, with_edits
 from zoo.training.wiring import Wiring
 
+# Past 32 queued programs, XLA's CPU runtime makes a launch wait on a thread that an earlier one needs, and deadlocks.
+MOST_QUEUED_ON_CPU = 4
 SEGMENTS_UNREAD = (
     "These rows are packed, and the loss never reads batch['segments'], so their documents see each other. "
     "Call model(batch['inputs'], batch.get('segments')), or model.token_logprobs(batch)."
@@ -85,6 +88,7 @@ class Trainer:
         self._wiring = Wiring([model, *others.values()])
         self._captured_by_step = Captured()
         self._captured_by_measure = Captured()
+        self._queued: collections.deque[jax.Array] = collections.deque(maxlen=MOST_QUEUED_ON_CPU)
         self._packing_is_checked = not self._refuses_leaks
 
         self._program = program = Program(model, tx, loss or default_loss, microbatches, self._trains, frozen, others)
@@ -127,7 +131,10 @@ class Trainer:
         self._companions.before_step(x.get_raw_value() for held in (self._params, self._state) for x in held.values())
         self._check_packing(batch)
         self._check_loss(batch)
+        jax.block_until_ready(self._queued[0] if len(self._queued) == MOST_QUEUED_ON_CPU else None)
         params, state, self._opt_state, metrics = self._step(*self._arrays(), self._opt_state, batch)
+        if self._layout.platform == "cpu":
+            self._queued.append(metrics["loss"])
         self._unedited = params
         for held, arrays in ((self._params, params), (self._state, state)):
             for path, array in arrays.items():
