@@ -88,10 +88,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--mix", action="store_true", help="read it as two sources, with the weights 0.7 and 0.3")
+    parser.add_argument("--tiny", action="store_true", help="a few steps, with no target, to see that it runs")
     parser.add_argument("--host", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.host:
         host(*json.loads(args.host))
+    elif args.tiny:
+        measure("gs", args.mix, 4)
     else:
         results = [measure(scheme, args.mix, args.steps) for scheme in ("gs", "s3")]
         sys.exit(None if all(results) else f"Missed {FIRST_BATCH_S} s or {MOST_FETCHED} times.")

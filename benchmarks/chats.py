@@ -81,14 +81,14 @@ def sizes(folder: Path, most: int) -> None:
     print(f"rows at least {LEAST_FILL:.0%} full: {verdict(second['fill'] >= LEAST_FILL)}")
 
 
-def turns(folder: Path) -> None:
+def turns(folder: Path, total: int) -> None:
     tokenizer = zoo.data.Tokenizer.load(TOKENIZER)
     costs = []
     for count in (10, 100, 1000):
-        write_chats(file := folder / f"turns-{count}.jsonl", 20_000 // count, count)
+        write_chats(file := folder / f"turns-{count}.jsonl", total // count, count)
         began = time.perf_counter()
         zoo.data.prepare(file, folder / f"turns-{count}", tokenizer)
-        costs.append((time.perf_counter() - began) / 20_000)
+        costs.append((time.perf_counter() - began) / total)
         print(f"chats of {count:,} turns: {costs[-1] * 1e6:.0f} microseconds a turn")
     print(f"time linear in the turns: {verdict(max(costs[1:]) <= MOST_GROWTH * costs[0])}")
 
@@ -96,11 +96,12 @@ def turns(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chats", type=int, default=500_000, help="it is compared with a tenth as many")
+    parser.add_argument("--turns", type=int, default=20_000, help="in all, for each length of chat")
     parser.add_argument("--start", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.start:
         start(args.start)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            turns(Path(scratch))
+            turns(Path(scratch), args.turns)
             sizes(Path(scratch), args.chats)

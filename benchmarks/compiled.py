@@ -4,7 +4,7 @@ python benchmarks/compiled.py tpu       needs the `tpu` extra; target: every rat
 python benchmarks/compiled.py gpu       needs the `cuda` extra
 python benchmarks/compiled.py fitted    the cases that the planner's constants were fitted on
 
-No constant was fitted on the first two sets. A case takes a minute or two on one core.
+No constant was fitted on the first two sets. A case takes a minute or two on one core; --no-compile only plans.
 """
 
 import concurrent.futures
@@ -65,16 +65,16 @@ CASES: dict[str, list[tuple[str, str, str, int, int | None, int, dict[str, Any]]
 }
 
 
-def line(case: tuple[Any, ...]) -> str:
+def line(case: tuple[Any, ...], compile: bool) -> str:
     name, hardware, preset, batch_size, seq_len, microbatches, config = case
     config = {"remat": MODELS[name].config.fields()["remat"], **config}
     options = {"batch_size": batch_size, "seq_len": seq_len, "microbatches": microbatches, "set": config}
-    (row,) = zoo.plan(name, hardware=hardware, preset=preset, compile=True, **options)
+    (row,) = zoo.plan(name, hardware=hardware, preset=preset, compile=compile, **options)
     shape = f"{batch_size} x {seq_len:,}" if seq_len else f"{batch_size}"
     if microbatches > 1:
         shape += f" in {microbatches}"
     cells = [f"`{name}`", f"`{hardware}`", f"`{preset}`", shape, row["remat"], f"{row['peak_bytes'] / 1e9:.2f}"]
-    if compiled := row["compiled_peak_bytes"]:
+    if compiled := row.get("compiled_peak_bytes"):
         gathers = [c for c in row["collectives"] if c["kind"] == "all-gather" and c["axis"] == "fsdp"]
         overlapped = gathers and sum(c["overlapped_bytes"] for c in gathers) / sum(c["bytes"] for c in gathers)
         planned = row["ici_bytes"] + row["dcn_bytes"]
@@ -82,15 +82,15 @@ def line(case: tuple[Any, ...]) -> str:
         cells += [f"{compiled / 1e9:.2f}", f"{row['peak_bytes'] / compiled:.2f}"]
         cells += ["exact" if row["state_bytes"] == row["compiled_state_bytes"] else "DIFFERS", f"{planned / found:.2f}"]
         cells.append(f"{overlapped:.0%}" if gathers else "")
-    return " ".join(["|", " | ".join(cells), "|", *["DOES NOT FIT"] * (not row["fits"]), *row["notes"]])
+    return " ".join(["|", " | ".join(cells), "|", *["DOES NOT FIT"] * (not row["fits"]), *row.get("notes", ())])
 
 
-def main(which: Literal["tpu", "gpu", "fitted"], /, jobs: int = 2) -> None:
+def main(which: Literal["tpu", "gpu", "fitted"], /, jobs: int = 2, compile: bool = True) -> None:
     print(
         "| model | hardware | preset | batch | remat | planned GB | compiled GB | ratio | state | traffic | overlap |"
     )
     with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
-        for text in pool.map(line, CASES[which]):
+        for text in pool.map(lambda case: line(case, compile), CASES[which]):
             print(text, flush=True)
 
 

@@ -67,7 +67,7 @@ def on_torch(job: Any, batch: dict[str, np.ndarray]) -> Loop:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     device = "cuda" if job.platform == "gpu" else "cpu"
     c = job.config
-    c.on_gpu = device == "cuda"
+    c.on_gpu = device == "cuda" or job.as_on_gpu
     torch.set_float32_matmul_precision("high" if c.on_gpu else "highest")
     with torch.device(device):
         model = (plain_torch.Mixer if hasattr(c, "classes") else plain_torch.Decoder)(c)
@@ -89,7 +89,7 @@ def on_torch(job: Any, batch: dict[str, np.ndarray]) -> Loop:
     tensors = [torch.from_numpy(x if x.dtype == np.uint8 else x.astype(np.int64)).to(device) for x in batch.values()]
 
     def step() -> Any:
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        with torch.autocast(device, torch.bfloat16, enabled=c.on_gpu):
             loss = forward(*tensors)
         loss.backward()
         optimizer.step()

@@ -26,14 +26,14 @@ from zoo.planning.hlo import Module, numbers
 ZOO = [sys.executable, "-m", "zoo"]
 
 
-def answers() -> None:
+def answers(tiny: bool) -> None:
     def seconds(word: str) -> float:
         start = time.perf_counter()
         subprocess.run([*ZOO, word], capture_output=True, check=True)
         return time.perf_counter() - start
 
     for word in ("--help", "list"):
-        print(f"zoo {word}: {statistics.median(seconds(word) for _ in range(7)):.2f} s")
+        print(f"zoo {word}: {statistics.median(seconds(word) for _ in range(1 if tiny else 7)):.2f} s")
 
 
 def logged(folder: str, out: str, *flags: str) -> list[float]:
@@ -60,27 +60,30 @@ def logged(folder: str, out: str, *flags: str) -> list[float]:
     return times
 
 
-def start() -> None:
-    for model in ("gpt-nano", "gpt-mini"):
+def start(tiny: bool) -> None:
+    for model in ("gpt-nano",) if tiny else ("gpt-nano", "gpt-mini"):
         with tempfile.TemporaryDirectory() as folder:
             cold, warm = (logged(folder, out, model, "--steps", "8", "--batch-size", "2")[0] for out in "ab")
         print(f"{model}: {cold:.1f} s, then {warm:.1f} s; ratio {warm / cold:.2f}")
 
 
-def depth() -> None:
-    for layers in (4, 4, 16, 64):  # the first pays for what JAX does once
+def depth(tiny: bool) -> None:
+    for layers in (2,) if tiny else (4, 4, 16, 64):  # the first pays for what JAX does once
         (row,) = zoo.bench("gpt-nano", presets=["ddp"], set={"layers": layers, "scan": True}, steps=1, rounds=1)
         print(f"{layers} layers: {row['compile_s']:.1f} s")
 
 
-def loop() -> None:
-    """Between two runs of `zoo bench`, from step 30 on, with the usual save every 500 steps."""
-    for model, rows, length, steps in (("gpt-nano", 12, 64, 1500), ("gpt-mini", 1, 256, 500)):
+def loop(tiny: bool) -> None:
+    """Between two runs of `zoo bench`, from step 30 on, with a long run's save every 500 steps."""
+    cases = [("gpt-nano", 1, 64, 100)] if tiny else [("gpt-nano", 12, 64, 1500), ("gpt-mini", 1, 256, 500)]
+    for model, rows, length, steps in cases:
         shape = [model, "--batch-size", str(rows)]
         command = [*ZOO, "bench", *shape, "--presets", "ddp", "--steps", str(steps // 25), "--json"]
         outputs = [subprocess.run(command, capture_output=True, check=True).stdout]
         with tempfile.TemporaryDirectory() as folder:
-            times = logged(folder, "run", *shape, "--steps", str(steps + 40), "--eval-every", "0")
+            times = logged(
+                folder, "run", *shape, "--steps", str(steps + 40), "--eval-every", "0", "--save-every", "500"
+            )
         outputs.append(subprocess.run(command, capture_output=True, check=True).stdout)
         rate = steps * rows * length / (times[30 + steps] - times[30])
         (before, after) = (json.loads(x)[0]["tokens_per_s"] for x in outputs)
@@ -89,7 +92,7 @@ def loop() -> None:
         )
 
 
-def work() -> None:
+def work(tiny: bool) -> None:
     import jax
 
     from zoo.sharding.stages import idle_fraction
@@ -109,19 +112,17 @@ def work() -> None:
         return total * len(devices) * (1 - idle_fraction(zoo.layout_of(model), 4))
 
     # An expert's loop runs as long as the routing says, so its FLOPs cannot be read from a program.
-    for name, config in (("gpt-mini", {"layers": 4, "heads": 8}), ("llama-nano", {}), ("mixer-nano", {})):
+    models = {"gpt-mini": {"layers": 4, "heads": 8}, "llama-nano": {}, "mixer-nano": {}}
+    for name, config in ({"gpt-nano": {"layers": 1}} if tiny else models).items():
         source = Source.find(name, {**config, "scan": True})
         alone = flops(source, "ddp", jax.devices()[:1])
         presets = [preset for preset in zoo.list_presets() if (name, preset) != ("mixer-nano", "cp")]
-        print(
-            name,
-            *(f"{p} {flops(source, p, jax.devices()) / alone:.2f}" for p in (*presets[:-1], "pp,schedule=1f1b")),
-            sep=", ",
-        )
+        presets = ["fsdp"] if tiny else [*presets[:-1], "pp,schedule=1f1b"]
+        print(name, *(f"{p} {flops(source, p, jax.devices()) / alone:.2f}" for p in presets), sep=", ")
 
 
-def main(what: Literal["answers", "start", "depth", "loop", "work"], /) -> None:
-    globals()[what]()
+def main(what: Literal["answers", "start", "depth", "loop", "work"], /, tiny: bool = False) -> None:
+    globals()[what](tiny)
 
 
 if __name__ == "__main__":

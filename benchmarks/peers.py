@@ -3,6 +3,7 @@
 python benchmarks/peers.py                      every case for this machine; on a GPU, the GPU tests first
 python benchmarks/peers.py gpt-small:32         a model and a global batch
 python benchmarks/peers.py gpt-mini:8:2         on two CPU processes
+python benchmarks/peers.py --tiny               the GPU's cases, shrunk so that a CPU shows that they run
 
 Targets on CPU: 1.0 of plain NNX, of eager PyTorch and of FSDP2.
 Targets on a Hopper GPU: 1.1 of torch.compile for dense models and 1.0 with experts; 550,000 tokens/s for gpt-small;
@@ -37,6 +38,7 @@ class Case:
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     packed: bool = False
     remark: str = ""
+    as_on_gpu: bool = False  # the peer takes the code that it has for GPUs
 
 
 CPU_CASES = ("gpt-nano:12", "gpt-mini:8", "gpt-small:1", "moe-nano:12", "mixer-s16:8", "gpt-mini:8:2")
@@ -50,6 +52,16 @@ GPU_CASES = (
     Case("moe-small", 16, fields={"experts": 64, "top_k": 8, "mlp_width": 256}, remark=", top 8 of 64"),
     Case("mixer-b16", 256),
 )
+TINY_DECODER = {
+    "layers": 1,
+    "width": 64,
+    "heads": 2,
+    "head_dim": None,
+    "mlp_width": 64,
+    "vocab_size": 256,
+    "seq_len": 32,
+}
+TINY_MIXER = {"layers": 1, "width": 64, "image_size": 32, "classes": 10}
 # What `zoo.tune_cpu` sets: freed memory is kept.
 ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -57,9 +69,10 @@ ON_GPU = ("zoo", "torch.compile")
 ALONE = ("zoo", "zoo, untuned", "plain NNX", "PyTorch eager", "torch.compile")
 PAIRED = ("zoo fsdp", "zoo ddp", "PyTorch FSDP2", "PyTorch DDP")
 MACHINE = """
-import jax, json, zoo, zoo.commands.peaks
+import jax, json, zoo
+from zoo.commands.peaks import peak_flops
 layout = zoo.layout_of(zoo.load("gpt-nano", devices=jax.devices()[:1]))
-rate = zoo.commands.peaks.measured_flops(layout)
+rate, _ = peak_flops(layout)
 print(json.dumps([layout.platform, jax.devices()[0].device_kind, jax.__version__, rate]))
 """
 
@@ -157,6 +170,16 @@ def compare(case: Case, machine: list[Any], torch_python: str, rounds: int, only
         print("|", " | ".join([*cells, f"{last['memory'] / 1e9:.2f}", f"{contender.first_s:.0f}"]), "|", flush=True)
 
 
+def shrunk(case: Case) -> Case:
+    fields = TINY_MIXER if case.model.startswith("mixer") else {**TINY_DECODER, "kv_heads": None}
+    return dataclasses.replace(case, rows=2, fields=case.fields | fields, as_on_gpu=True)
+
+
+def tiny_contenders(case: Case) -> tuple[str, ...]:
+    """FlexAttention has no backward pass on a CPU, and compiling takes long enough for one case."""
+    return ("zoo",) if case.packed else ON_GPU if case.model == GPU_CASES[0].model else ("zoo", "PyTorch eager")
+
+
 def gpu_tests_pass() -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "tests/zoo/test_gpu.py"]
     env = os.environ | ON_DEMAND | {"JAX_PLATFORMS": "cuda,cpu", "XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}
@@ -170,6 +193,7 @@ def main(
     rounds: int = 9,
     only: tuple[str, ...] = (),
     remat: str | None = None,
+    tiny: bool = False,
 ) -> None:
     """`torch_python` is an interpreter that has PyTorch. `only` names contenders, and `remat` overrides the zoo's."""
     start = time.perf_counter()
@@ -177,17 +201,18 @@ def main(
     on_gpu = machine[0] == "gpu"
     if on_gpu and subprocess.run([torch_python, "-c", "import torch; assert torch.cuda.is_available()"]).returncode:
         raise SystemExit(f"{torch_python} has no PyTorch for CUDA. Name an interpreter that has, with --torch-python.")
-    failures = ["The GPU tests failed."] if on_gpu and not cases and not gpu_tests_pass() else []
+    failures = ["The GPU tests failed."] if on_gpu and not (cases or tiny or gpu_tests_pass()) else []
     parts = [text.split(":") for text in cases or CPU_CASES]
     chosen = GPU_CASES if on_gpu and not cases else [Case(model, *map(int, counts)) for model, *counts in parts]
+    chosen = list(map(shrunk, GPU_CASES)) if tiny else chosen
     remat = remat or ("none" if on_gpu else None)
-    print(f"{machine[1]}, jax {machine[2]}; a large matrix product runs at {machine[3] / 1e9:,.0f} GFLOP/s")
+    print(f"{machine[1]}, jax {machine[2]}; its peak for matrix products is {machine[3] / 1e9:,.0f} GFLOP/s")
     print("| model, batch | | tokens/s | spread | ratio | share | peak GB | first step, s |")
     print("| --- " * 8 + "|")
     for case in chosen:
         case = dataclasses.replace(case, fields=case.fields | ({"remat": remat} if remat else {}))
         try:
-            compare(case, machine, torch_python, rounds, only)
+            compare(case, machine, torch_python, rounds, tiny_contenders(case) if tiny else only)
         except Failed as error:  # the other cases are still worth their time
             failures.append(f"{case.model}{case.remark}: {error}")
     print(f"{time.perf_counter() - start:.0f} s in all.")

@@ -11,7 +11,6 @@ import numpy as np
 import zoo
 
 TOKENS = 64
-ROUNDS = 7
 
 
 def memory(name: str) -> None:
@@ -27,7 +26,7 @@ def memory(name: str) -> None:
     print(f"{extra / 1e6:.0f} MB above idle for {weights / 1e6:.0f} MB of weights: {extra / weights:.2f} times")
 
 
-def decoding(name: str, rows: int) -> None:
+def decoding(name: str, rows: int, rounds: int) -> None:
     import torch
     import transformers
 
@@ -40,7 +39,7 @@ def decoding(name: str, rows: int) -> None:
         "transformers": lambda: theirs.generate(torch.tensor(ids), attention_mask=torch.ones(ids.shape), **options),
     }
     rates: dict[str, list[float]] = {side: [] for side in runs}
-    for _ in range(1 + ROUNDS):
+    for _ in range(1 + rounds):
         for side, run in runs.items():
             start = time.perf_counter()
             run()
@@ -57,5 +56,6 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["memory", "decoding"])
     parser.add_argument("model")
     parser.add_argument("--rows", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    memory(args.model) if args.what == "memory" else decoding(args.model, args.rows)
+    memory(args.model) if args.what == "memory" else decoding(args.model, args.rows, args.rounds)

@@ -18,6 +18,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 STEPS = 2000
+TINY_STEPS = 2
 ROWS = 12
 LENGTH = 64
 RATE = 1e-3
@@ -28,7 +29,7 @@ RECIPES = {
 }
 
 
-def in_pytorch(text: str, seed: str, config: str) -> None:
+def in_pytorch(text: str, seed: str, config: str, steps: str) -> None:
     import plain_torch
     import torch
 
@@ -38,7 +39,7 @@ def in_pytorch(text: str, seed: str, config: str) -> None:
     model = plain_torch.Decoder(SimpleNamespace(**json.loads(config)))
     groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    for step in range(STEPS):
+    for step in range(int(steps)):
         cosine = 0.55 + 0.45 * math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))
         for group in optimizer.param_groups:
             group["lr"] = RATE * ((step + 1) / (WARMUP + 1) if step < WARMUP else cosine)
@@ -53,7 +54,9 @@ def in_pytorch(text: str, seed: str, config: str) -> None:
     print(json.dumps({"val_loss": total / len(rows)}))
 
 
-def main(text: str, /, torch_python: str = sys.executable, seeds: tuple[int, ...] = (1, 2, 3)) -> None:
+def main(
+    text: str, /, torch_python: str = sys.executable, seeds: tuple[int, ...] = (1, 2, 3), tiny: bool = False
+) -> None:
     from zoo.models.registry import MODELS
 
     config = MODELS["gpt-nano"].config.override({"bias": False, "activation": "gelu"})  # as that recipe has it
@@ -67,10 +70,12 @@ def main(text: str, /, torch_python: str = sys.executable, seeds: tuple[int, ...
                 text,
                 str(seed),
                 json.dumps({**config.fields(), "hidden": config.hidden}),
+                str(TINY_STEPS if tiny else STEPS),
             ]
         }
         for name, flags in RECIPES.items():
             shared = f"--out run --json --seed {seed} --batch-size {ROWS} --eval-every 0 --save-every 0 {flags}"
+            shared += f" --steps {TINY_STEPS} --set layers=1" if tiny else ""
             commands[name] = [
                 sys.executable,
                 "-m",

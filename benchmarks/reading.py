@@ -47,9 +47,9 @@ def layout():
     return zoo.layout_of(zoo.load("gpt-nano", layers=1, width=4, vocab_size=50257))
 
 
-def huge(folder: Path) -> None:
+def huge(folder: Path, scale: float) -> None:
     with open(folder / "a.bin", "wb") as file:
-        file.truncate(2 * 10**10)
+        file.truncate(2 * int(scale * 10**10))
     text = zoo.data.text
     where = layout()
     _ = peak()
@@ -62,10 +62,10 @@ def huge(folder: Path) -> None:
         print(f"step {step:,}: {time.perf_counter() - start:.2f} s, {peak() - idle:.0f} MB above idle")
 
 
-def batching(folder: Path) -> None:
-    np.random.default_rng(0).integers(50257, size=10**8, dtype="<u2").tofile(folder / "a.bin")
+def batching(folder: Path, scale: float) -> None:
+    np.random.default_rng(0).integers(50257, size=int(scale * 10**8), dtype="<u2").tofile(folder / "a.bin")
     ids = np.asarray(np.memmap(folder / "a.bin", "<u2", "r"))
-    count = 300
+    count = int(scale * 300)
     windows = grain.MapDataset.range((len(ids) - 1) // SEQ_LEN).shuffle(0).repeat()
     rows = windows.map(lambda i: ids[i * SEQ_LEN : (i + 1) * SEQ_LEN + 1].astype(np.int32)).batch(BATCH)
     bare = iter(rows.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
@@ -86,7 +86,7 @@ def write_documents(text: Path, file: Path, copies: int) -> list[str]:
     return documents * copies
 
 
-def preparing(folder: Path, text: Path) -> None:
+def preparing(folder: Path, scale: float, text: Path) -> None:
     documents = write_documents(text, folder / "a.jsonl", 8)
     tokenizer = zoo.data.Tokenizer.load("gpt2")
     engine = tokenizers.Tokenizer.from_str(tokenizer.definition)
@@ -96,12 +96,12 @@ def preparing(folder: Path, text: Path) -> None:
         return zoo.data.prepare(folder / "a.jsonl", next(outs), tokenizer)
 
     compare(ours()["tokens"], ours, lambda: engine.encode_batch_fast(documents), "encode_batch_fast")
-    for copies in (10, 100):
+    for copies in (10, 100) if scale == 1 else (1,):
         write_documents(text, folder / "b.jsonl", copies)
         subprocess.run([sys.executable, __file__, "once", folder / "b.jsonl"], check=True)
 
 
-def once(folder: Path, file: Path) -> None:
+def once(folder: Path, scale: float, file: Path) -> None:
     prepare = zoo.data.prepare
     tokenizer = zoo.data.Tokenizer.load("gpt2")
     spent = seconds(lambda: prepare(file, folder / "out", tokenizer))
@@ -112,6 +112,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["huge", "batching", "preparing", "once"])
     parser.add_argument("text", nargs="*", type=Path, help="for `preparing`: a text file of about 1 MB")
+    parser.add_argument("--tiny", action="store_true", help="a hundredth of the size, to see that it runs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        globals()[args.what](Path(scratch), *args.text)
+        globals()[args.what](Path(scratch), 0.01 if args.tiny else 1, *args.text)

@@ -141,7 +141,7 @@ class Batches:
         if blocks.is_outdated(state):
             self.branch_from(state)
             warnings.warn(
-                "An earlier release shuffled this data one block at a time. The run goes on as a branch would: the "
+                "An earlier release shuffled this data one block at a time. The run goes on as in a branch: the "
                 "rest of the epoch comes in a new order, and no row is repeated.",
                 stacklevel=2,
             )

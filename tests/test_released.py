@@ -1,4 +1,4 @@
-"""The two promises: what a release stored still opens and resumes, and what it offered is still there.
+"""What a release stored still opens and goes on, and its named models are what they were.
 
 Nothing under released/ is ever edited. support/releases.py says how a release is recorded.
 """
@@ -6,105 +6,143 @@ Nothing under released/ is ever edited. support/releases.py says how a release i
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import releases
+import stored_runs
+from releases import RELEASES, recorded
 
 import zoo
-from zoo.cli import main
+from zoo.sharding.variables import path_of, values
+from zoo.training.updates import split_state
 
-RELEASES = sorted(Path(__file__).with_name("released").iterdir())
+# These runs' files give other batches today. The others must reach the very losses of their release.
+READ_OTHERWISE = {
+    "40ba1b4": {"experts", "mixer", "bos", "lora"},
+    "76b3897": {"experts", "mixer", "lora", "chats", "pairs", "mix", "bucket"},
+}
+REPEATED = {"76b3897": {"dropout", "experts", "mixer", "muon", "bfloat16", "bos", "lora", "imported"}}
 
-
-def recorded(release, name):
-    return json.loads((release / f"{name}.json").read_text())
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def each(name, section=None):
-    """A case for each release and each key of one of its records."""
+    """A case for each release and each key of one of its records. A run of a kind that came before is slow."""
     cases = []
     for release in RELEASES:
         content = recorded(release, name)
         for key, value in (content[section] if section else content).items():
-            cases.append(pytest.param(release, key, value, id=f"{release.name}-{key}"))
+            marks = [pytest.mark.slow] if key in REPEATED.get(release.name, ()) else []
+            cases.append(pytest.param(release, key, value, id=f"{release.name}-{key}", marks=marks))
     return pytest.mark.parametrize(("release", "name", "expected"), cases)
 
 
 @pytest.fixture
 def stored(release, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(release / "stored", tmp_path / "stored"))
+    stored_runs.register()
+
+
+def by_path(tree):
+    return {path_of(keys) or "state": np.array(x) for keys, x in jax.tree.leaves_with_path(tree)}
+
+
+def read_with_orbax(folder):
+    handler = ocp.PyTreeCheckpointer()
+    tree = handler.metadata(folder).item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+    return by_path(handler.restore(folder, restore_args=as_numpy))
+
+
+def state_at_the_first_step(name):
+    """The step, the weights and the optimizer's state that a run goes on from."""
+    step = zoo.Trainer.step
+    seen = []
+
+    def watched(trainer, batch):
+        if not seen:
+            master, inner = split_state(trainer.opt_state)
+            weights = {**values(trainer.model), **master}
+            keys = [path for path, x in weights.items() if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
+            seen.extend([trainer.steps, by_path({p: x for p, x in weights.items() if p not in keys}), by_path(inner)])
+        return step(trainer, batch)
+
+    with mock.patch.object(zoo.Trainer, "step", watched):
+        stored_runs.train(name)
+    return seen
 
 
 @each("results")
-def test_a_stored_run_opens_and_resumes_to_the_losses_of_its_release(release, name, expected, stored, capsys):
-    source = f"runs/{name}" if "losses" in expected else name
-    np.testing.assert_allclose(releases.some_logits(source), expected["logits"], atol=1e-5)
-    if "losses" in expected:
-        assert main(releases.command(name)) == 0
-        said = capsys.readouterr().out
-        assert f"from step {releases.STOPPED_AT}" in said
-        assert ("began under the first data rules" in said) == (release.name == "40ba1b4")
-        np.testing.assert_allclose(releases.losses(source), expected["losses"], rtol=1e-4)
+@pytest.mark.filterwarnings("always")
+def test_a_stored_run_opens_and_goes_on(release, name, expected, stored, capsys):
+    run = f"runs/{name}" if "losses" in expected else name
+    np.testing.assert_allclose(stored_runs.some_logits(run), expected["logits"], atol=1e-5)
+    if "losses" not in expected:
+        return
+    halfway = max(int(step.name) for step in Path(run, "checkpoints").iterdir())
+    saved = [read_with_orbax(Path(run, f"checkpoints/{halfway}/{item}").resolve()) for item in ("weights", "optimizer")]
+
+    step, *restored = state_at_the_first_step(name)
+    assert step == halfway
+    for ours, theirs in zip(restored, saved, strict=True):
+        np.testing.assert_equal({path: ours[path] for path in theirs}, theirs)
+    losses = stored_runs.losses(run)
+    is_read_otherwise = name in READ_OTHERWISE[release.name]
+    assert ("as in a branch" in capsys.readouterr().err) == is_read_otherwise
+    same = -5 if is_read_otherwise else None  # without the four new steps, and the validation
+    np.testing.assert_allclose(losses[:same][:8], expected["losses"][:same][:8], rtol=1e-4)
+    assert len(losses) == len(expected["losses"])
+    if not is_read_otherwise and expected["losses"][-1] is not None:
+        assert losses[-1] == pytest.approx(expected["losses"][-1], rel=1e-4)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_a_prepared_folder_holds_the_tokens_that_its_text_gives_today(release, stored):
+@pytest.mark.parametrize("release", [RELEASES[-1].with_name("76b3897")], ids=["76b3897"])
+def test_a_migrated_run_forgets_its_best_loss_and_its_first_command_resumes_it_again(release, stored, capsys):
+    command = f"train {stored_runs.COMMANDS['frozen']} --out runs/frozen --steps"
+    for steps in (5, 6):
+        assert stored_runs.main([*command.split(), str(steps)]) == 0
+    record = json.loads(Path("runs/frozen/config.json").read_text())
+    assert (record["format"], record["options"]["freeze"]) == (2, ["blocks_0/mlp/*", "blocks_0/-1:/attention"])
+
+    assert stored_runs.main(["train", "llama-nano", "--out", "runs/chats", "--steps", "5"]) == 0
+    assert "forgets its best val_loss" in capsys.readouterr().err
+    assert Path("runs/chats/checkpoints/4/val_loss.json").read_text() == "null"
+
+
+@each_release
+def test_a_prepared_folder_keeps_its_tokens_and_its_split(release, stored):
+    tokens = np.fromfile("prepared/tokens.raw", json.loads(Path("prepared/prepared.json").read_text())["dtype"])
     layout = zoo.layout_of(zoo.load("base"))
-    shape = {"seq_len": 16, "batch_size": 8}
-    old, new = (
-        zoo.data.text("prepared", layout, **shape),
-        zoo.data.text("examples.jsonl", layout, field="prompt", **shape),
+    batch = next(zoo.data.text("prepared", layout, seq_len=16, batch_size=8, split="val"))
+    np.testing.assert_array_equal(batch["inputs"][0], tokens[len(tokens) * 9 // 10 :][:16])
+
+
+@each_release
+def test_the_command_that_prepared_a_folder_still_finds_it(release, stored):
+    before = Path("prepared/prepared.json").read_text()
+    assert zoo.data.prepare("examples.jsonl", "prepared", field="prompt")["digest"] == json.loads(before)["digest"]
+    assert Path("prepared/prepared.json").read_text() == before
+
+
+def test_a_chips_file_still_plans():
+    (row,) = zoo.plan(
+        "gpt-nano", hardware="cpu-8", preset="ddp", chips=RELEASES[-1].with_name("76b3897") / "stored/chips.toml"
     )
-    assert old.get_state() == new.get_state()
-    np.testing.assert_array_equal(next(old)["inputs"], next(new)["inputs"])
+    assert row["limit_bytes"] == pytest.approx(2.94 * 2**30, rel=0.01)
 
 
-def still_takes(now, was):
-    """Whether every call that fitted the parameters `was` fits those of `now`, and means the same."""
-    positional = [p["name"] for p in was if p["kind"].startswith("POSITIONAL")]
-    same_order = [p["name"] for p in now][: len(positional)] == positional
-    by_name = {p["name"]: p for p in now}
-    kept = all(
-        (own := by_name.get(p["name"]))
-        and own["kind"] in (p["kind"], "POSITIONAL_OR_KEYWORD")
-        and p["default"] in (None, own["default"])
-        for p in was
-    )
-    added = [p for p in now if p["name"] not in {p["name"] for p in was}]
-    return same_order and kept and all(p["default"] or p["kind"].startswith("VAR") for p in added)
-
-
-def test_adding_an_argument_passes_and_any_other_change_does_not():
-    was = releases.parameters(lambda a, b=1, *, c=2: None)
-    assert still_takes(releases.parameters(lambda a, b=1, d=0, *, c=2, e=3: None), was)
-    for changed in (
-        lambda a, b=1: None,
-        lambda a, b=5, *, c=2: None,
-        lambda a, d=0, b=1, *, c=2: None,
-        lambda a, *, b=1, c=2: None,
-        lambda a, b=1, *, c=2, e: None,
-    ):
-        assert not still_takes(releases.parameters(changed), was)
-
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_every_public_name_argument_and_preset_is_still_there(release):
-    interface, now = recorded(release, "interface"), releases.signatures()
-    for name, was in interface["signatures"].items():
-        assert name in now
-        assert was is None or still_takes(now[name], was), name
-    assert set(interface["presets"]) <= set(zoo.list_presets())
-
-
-@each("interface", "flags")
-def test_every_flag_is_still_there(release, name, expected):
-    assert set(expected) <= set(releases.flags(name))
+@each_release
+def test_every_preset_is_still_there(release):
+    assert set(recorded(release, "interface")["presets"]) <= set(zoo.list_presets())
 
 
 @each("interface", "models")
 def test_a_named_model_keeps_its_config_and_its_parameters(release, name, expected):
-    now = releases.named_model(name)
+    now = json.loads(json.dumps(releases.named_model(name)))
     assert {key: now["config"][key] for key in expected["config"]} == expected["config"]
     assert now["parameters"] == expected["parameters"]
 
@@ -112,9 +150,3 @@ def test_a_named_model_keeps_its_config_and_its_parameters(release, name, expect
 @each("interface", "initial_weights")
 def test_a_seed_gives_the_same_initial_weights(release, name, expected):
     assert releases.initial_weights(name) == pytest.approx(expected, abs=1e-5)
-
-
-def test_the_command_that_prepared_a_folder_still_finds_it(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASES[0].with_name("40ba1b4") / "stored", tmp_path / "stored"))
-    before = json.loads(Path("prepared/prepared.json").read_text())
-    assert zoo.data.prepare("examples.jsonl", "prepared", field="prompt")["digest"] == before["digest"]

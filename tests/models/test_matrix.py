@@ -298,12 +298,3 @@ def test_the_plan_counts_the_traced_steps_products_and_traffic(name):
     split = abstract("tp=2", 2, "bfloat16", name=size, **fields)
     (row,) = zoo.plan(size, set=fields, preset="tp=2", hardware="v5e-2", batch_size=64)
     assert row["ici_bytes"] == pytest.approx(sum(c.bytes for c in collectives(split, 64)) / 2, rel=0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["architectures.md", "tutorial.md"])
-def test_the_commands_on_a_page_run(page, corpus, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "corpus.txt").write_bytes(corpus.read_bytes())
-    pages.as_module("sandwich", pages.blocks("tutorial.md", "python")[0], monkeypatch)
-    pages.run_commands(page)

@@ -22,6 +22,12 @@ import stored_runs
 
 import zoo
 
+RELEASES = sorted((Path(__file__).parents[1] / "released").glob("*/"))
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
 
 def named_model(name):
     """Its config, and the shape and logical axes of each parameter."""

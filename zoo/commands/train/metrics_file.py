@@ -25,7 +25,7 @@ Row = dict[str, Any]
 
 
 def open_metrics(run: epath.Path) -> "MetricsFile":
-    return _InBucket(run) if is_remote(run) else MetricsFile(run)
+    return MetricsInBucket(run) if is_remote(run) else MetricsFile(run)
 
 
 class MetricsFile:
@@ -78,7 +78,7 @@ class MetricsFile:
                 os.fsync(file.fileno())
 
 
-class _InBucket(MetricsFile):
+class MetricsInBucket(MetricsFile):
     """A bucket cannot append, so new lines go up now and then, in the background.
 
     Uploading a long file whole each time would cost the square of the steps. So its new lines go into numbered parts,
