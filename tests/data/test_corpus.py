@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from zoo.data import Tokenizer, tokenizing
+from zoo.data import Tokenizer, pieces
 
 TEXT = "Déjà vu 😀\n\nand again\n"
 
@@ -68,18 +68,18 @@ def test_cutting_a_long_document_changes_no_token(tmp_path, monkeypatch):
     """This tokenizer reads a whole line as one word, so only some of the spaces are safe places to cut."""
     split = {"type": "Split", "pattern": {"String": "\n"}, "behavior": "Isolated", "invert": False}
     folder = write_tokenizer(tmp_path / "lines", ["a b c", "\n"], pre_tokenizer=split)
-    monkeypatch.setattr(tokenizing, "PIECE", 301)
+    monkeypatch.setattr(pieces, "PIECE", 301)
     (tmp_path / "a.txt").write_text("a b c\n" * 1000)
-    assert len(list(tokenizing.pieces(["a b c\n" * 1000], Tokenizer.load(folder)))) > 10
+    assert len(list(pieces.pieces(["a b c\n" * 1000], Tokenizer.load(folder)))) > 10
     assert tokens(tmp_path / "a.txt", folder) == [2, 3] * 1000 + [0]
 
 
 def test_a_document_without_spaces_is_cut_too_and_changes_no_token(tmp_path, monkeypatch):
     pairs = {"type": "BPE", "vocab": {"<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3}, "merges": ["a b"]}
     folder = write_tokenizer(tmp_path / "pairs", [], model=pairs)
-    monkeypatch.setattr(tokenizing, "PIECE", 301)
+    monkeypatch.setattr(pieces, "PIECE", 301)
     (tmp_path / "a.txt").write_text("ab" * 3000)
-    assert max(map(len, tokenizing.pieces(["ab" * 3000], Tokenizer.load(folder)))) < 700
+    assert max(map(len, pieces.pieces(["ab" * 3000], Tokenizer.load(folder)))) < 700
     assert tokens(tmp_path / "a.txt", folder) == [3] * 3000 + [0]
 
 

@@ -58,7 +58,7 @@ def test_a_folder_is_never_overwritten_or_half_written(corpus, tmp_path):
     ("file", "change", "message"),
     [
         ("tokens.raw", lambda data: data[:-1], "truncated"),
-        ("prepared.json", lambda data: data.replace(b'"format": 2', b'"format": 3'), "format 3.*Upgrade"),
+        ("prepared.json", lambda data: data.replace(b'"format": 3', b'"format": 4'), "format 4.*Upgrade"),
         ("tokenizer.zoo", lambda data: data.replace(b"255", b"254"), "damaged"),
     ],
 )

@@ -139,7 +139,7 @@ def test_a_position_keeps_its_order_when_the_data_moves(store, layout, tmp_path)
         in_bucket.set_state(on_disk.get_state())
     np.testing.assert_array_equal(targets(in_bucket, 1), targets(on_disk, 1))
     with pytest.raises(zoo.ZooError, match="Upgrade"):
-        moved.set_state({**moved.get_state(), "blockwise": {"version": 2}})
+        moved.set_state({**moved.get_state(), "blockwise": {"version": 3}})
 
 
 def test_branches_repeat_nothing_through_changes_of_batch_mix_length_and_place(store, layout, tmp_path):
@@ -267,7 +267,8 @@ def test_prepare_reads_from_a_bucket_and_writes_to_one_whole_or_not_at_all(store
     store.put("out/.unfinished", b"{}")  # as a kill leaves it
     store.put("out/tokens.raw", b"?")
     report = zoo.data.prepare(source, out)
-    assert sorted(store.objects) == ["out/prepared.json", "out/tokenizer.zoo", "out/tokens.raw", "text/a.jsonl"]
+    files = ("bounds.raw", "hashes.raw", "prepared.json", "tokenizer.zoo", "tokens.raw")
+    assert sorted(store.objects) == [*(f"out/{name}" for name in files), "text/a.jsonl"]
     assert report == zoo.data.prepare(source, out)
     assert tokens(out) == [token for document in DOCUMENTS * 9 for token in (*document.encode(), 255)]
     assert "blockwise" in text(out, layout).get_state()
@@ -341,7 +342,8 @@ def test_a_dataset_gives_the_subset_and_splits_of_its_card(store, datasets, addr
     found = opened(f"hf:org/{address}")
     documents = bytes(found.cut(0, len(found)).tolist()).split(b"\xff")[:-1:3]
     assert documents == [f"{name}.jsonl".encode() for name in f"{training} {validation}".split()]
-    assert found.held_out == (3 * len(f"{validation}.jsonl.") if validation else 0)
+    assert (found.splits.by == "name") == bool(validation)
+    assert not validation or len(found.splits.val) == 3 * len(f"{validation}.jsonl.")
     assert re.search(note, found.describe(8))
     assert all(path.endswith((*map(bytes.decode, documents), "README.md", "attributes")) for path, _ in store.sent)
 

@@ -85,13 +85,13 @@ def test_nothing_that_validates_is_trained_on(tmp_path, names, validation):
     assert len(prepared) == len(corpus)
 
 
-def test_data_that_holds_nothing_but_its_validation_or_has_it_built_in_is_refused(tmp_path):
+def test_data_that_holds_nothing_but_its_validation_is_refused_and_a_prepared_folder_leaves_it_out(tmp_path):
     source = folder(tmp_path / "c", "a.txt;b.txt")
     with pytest.raises(zoo.ZooError, match="nothing is left to train on"):
         Mix.open(source, None, Reading(), validation=source)
     zoo.data.prepare(source, tmp_path / "out")
-    with pytest.raises(zoo.ZooError, match=r"holds .*b\.txt as training data"):
-        Mix.open(tmp_path / "out", None, Reading(), validation=source / "b.txt")
+    (corpus,) = Mix.open(tmp_path / "out", None, Reading(), validation=source / "b.txt").sources
+    assert corpus.cut(0, len(corpus)).tolist() == [*b"a.txt", 255]
 
 
 def run(source, data, out, *more):

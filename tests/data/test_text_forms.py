@@ -207,7 +207,7 @@ def test_a_folder_of_several_forms_is_not_guessed_at(tmp_path):
 def test_a_glob_or_a_list_keeps_the_splits_and_a_stray_file_cannot_undo_them(tmp_path):
     train, val = (write(tmp_path / f"{name}.jsonl", jsonl([name])) for name in ("train", "val"))
     write(tmp_path / "Thumbs.db", "stray")
-    assert [opened(source).held_out for source in (tmp_path, tmp_path / "*", [val, train])] == [4] * 3
+    assert [len(opened(source).splits.val) for source in (tmp_path, tmp_path / "*", [val, train])] == [4] * 3
     write(tmp_path / "summary.json", '{"date": "today"}')
     with pytest.raises(zoo.ZooError, match=r"summary\.json is for neither"):
         opened(tmp_path)

@@ -163,7 +163,7 @@ def test_a_mix_is_the_same_under_any_preset_and_after_a_resume(two):
 
 
 def test_a_mix_validates_on_every_source_once_examples_too(two, tmp_path):
-    pairs = write(tmp_path / "a.jsonl", '{"prompt": "a", "completion": "b"}\n' * 10)
+    pairs = write(tmp_path / "a.jsonl", "".join(f'{{"prompt": "{n}", "completion": "b"}}\n' for n in range(10)))
     mix = batches({two[0]: 1, two[1]: 1, pairs: 1}, split="val", tokenizer="bytes")
     counted = np.concatenate([np.asarray(batch["targets"])[np.asarray(batch["weights"]) == 1] for batch in mix])
     assert counted.tolist() == [*range(901, 1000), *range(1271, 1300), ord("b"), 255]

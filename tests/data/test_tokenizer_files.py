@@ -23,6 +23,7 @@ FOLDERS = {
     },
 }
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content ~ eos_token }}{% endfor %}"
+TURNS += "{{ 'assistant:' if add_generation_prompt }}"
 TEMPLATES = {"chat_template.jinja": TURNS, "additional_chat_templates/tool_use.jinja": "{{ tools | length }}" + TURNS}
 CHAT = [user("a"), bot("b")]
 

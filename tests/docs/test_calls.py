@@ -40,7 +40,8 @@ def takes(command):
 @each_manual
 def test_every_command_parses(manual):
     script = "\n".join(code(manual, "sh")).replace("\\\n", " ")
-    commands = re.findall(r"(?m)(?:^|srun |\s{2}|--command '|venv/bin/)(zoo .*?)(?: >>.*|'$|$)", script)
+    commands = re.findall(r"(?m)(?:^|srun | {2}|venv/bin/)(zoo [^>\n]*)", re.sub(r"'<(/?\w+)>'", r"\1", script))
+    commands += re.findall(r"--command '(zoo .*)'", script)
     assert len(commands) > 15
     assert all(map(takes, commands))
 
@@ -77,7 +78,8 @@ def check_call(call):
     if function is None:
         return False
     keywords = {keyword.arg: None for keyword in call.keywords if keyword.arg}
-    inspect.signature(function).bind_partial(*[None] * (is_method + len(call.args)), **keywords)
+    given = [argument for argument in call.args if ast.unparse(argument) != "..."]
+    inspect.signature(function).bind_partial(*[None] * (is_method + len(given)), **keywords)
     if function is zoo.train:
         assert keywords.keys() <= {*vars(TrainOptions()), *inspect.signature(function).parameters, "companions"}
     return True

@@ -114,5 +114,5 @@ def test_several_stacks_are_saved_and_decoded_in_order(tmp_path):
     model, plain = two_stacks("pp=2,dp=4,schedule=interleaved"), two_stacks("ddp", 1)
     zoo.save(model, tmp_path)
     np.testing.assert_equal(weights_of(zoo.load(tmp_path, build=dense_then_experts)), weights_of(plain))
-    options = {"max_new_tokens": 6, "temperature": 0.05}
+    options = {"max_new_tokens": 6, "temperature": 0.05, "seed": 0}
     assert zoo.generate(model, [[1, 2], [3]], **options) == zoo.generate(plain, [[1, 2], [3]], **options)

@@ -90,7 +90,7 @@ def test_a_new_head_trains_beside_adapters_and_comes_back(stored, tmp_path):
     ],
 )
 def test_a_pattern_picks_layers_by_number_or_slice(patterns, expected):
-    depths = {"blocks/a": 12, "blocks/b": 12, "blocks_1/a": 3, "list/1/c": None}
+    depths = {"blocks/a": 12, "blocks/b": 12, "list/1/c": None}
     assert matching(patterns, depths, "path") == expected
     with pytest.raises(zoo.ZooError, match="matches no path"):
         matching(["blocks/12"], depths, "path")

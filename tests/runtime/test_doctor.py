@@ -38,7 +38,7 @@ def test_a_lone_process_passes_and_leaves_a_run_alone(corpus, tmp_path, monkeypa
     # In a millisecond, each of 8 devices sends 7/8 of a MiB for the gather, and as much for the scatter.
     assert found["links"].ici_gb_s == round(2 * 7 / 8 * 2**20 / 1e-3 / 1e9, 2)
     assert "the planner takes 100\nICI: under 25%" in found["links"].text
-    assert f"{corpus.stat().st_size + 1} tokens" in found["data"].text
+    assert f"training: {(corpus.stat().st_size + 1) * 9 // 10} tokens" in found["data"].text
     assert contents(tmp_path) == {tmp_path / "config.json": b"{}"}
 
 
@@ -56,14 +56,17 @@ def test_each_fault_is_named_and_the_other_checks_still_run(tmp_path, monkeypatc
 
 def test_images_and_chats_are_opened_as_a_run_opens_them(tmp_path, monkeypatch):
     monkeypatch.setattr(links, "_rate", lambda mesh, axis: 1e9)
-    np.savez(tmp_path / "a.npz", images=np.zeros((30, 8, 8, 3), np.uint8), labels=np.arange(30) % 15)
+    np.savez(tmp_path / "a.npz", images=np.arange(30).repeat(64).reshape(30, 8, 8), labels=np.arange(30) % 3)
     found = by_check(zoo.doctor("mixer-nano", data=tmp_path / "a.npz"))
-    assert (found["data"].status, "30 images" in found["data"].text, found["out"].status) == ("ok", True, "skipped")
-    chat = {"messages": [{"role": "user", "content": "Long. " * 200}, {"role": "assistant", "content": "Yes."}]}
-    (tmp_path / "chats.jsonl").write_text(f"{json.dumps(chat)}\n" * 3)
+    assert (found["data"].status, "images" in found["data"].text, found["out"].status) == ("ok", True, "skipped")
+    chats = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "Yes."}] for n in range(10)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}")
     found = by_check(zoo.doctor(data=tmp_path / "chats.jsonl", chat_template=tmp_path / "chat.jinja"))
     assert found["data"].status == "ok", found["data"].text
+    pairs = (json.dumps({"prompt": f"{n}?", "chosen": " Yes.", "rejected": " No."}) for n in range(10))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(pairs))
+    assert "training: 9 pairs" in by_check(zoo.doctor(data=tmp_path / "pairs.jsonl", objective="dpo"))["data"].text
 
 
 @pytest.mark.slow

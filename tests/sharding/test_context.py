@@ -50,7 +50,7 @@ def test_a_length_that_does_not_divide_and_decoding_still_work():
     )
     np.testing.assert_allclose(model(ids), plain(ids), atol=1e-5)
     assert "12 is no multiple of 8" in model.describe(12)["attention"]
-    options = {"max_new_tokens": 4, "temperature": 0.05}
+    options = {"max_new_tokens": 4, "temperature": 0.05, "seed": 0}
     assert zoo.generate(model, ids, **options) == zoo.generate(plain, ids, **options)
 
 

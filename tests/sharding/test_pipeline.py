@@ -120,7 +120,7 @@ def test_a_pipelined_model_can_be_called_evaluated_and_decoded():
     np.testing.assert_allclose(model(batch["inputs"][:3, :5]), plain(batch["inputs"][:3, :5]), atol=1e-5)
     losses = [zoo.Trainer(m, optax.identity(), microbatches=2).evaluate([batch])["loss"] for m in (model, plain)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-6)
-    options = {"max_new_tokens": 12, "temperature": 0.05}
+    options = {"max_new_tokens": 12, "temperature": 0.05, "seed": 0}
     assert zoo.generate(model, [[1, 2], [3]], **options) == zoo.generate(plain, [[1, 2], [3]], **options)
 
 

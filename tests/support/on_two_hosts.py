@@ -21,6 +21,7 @@ from zoo.data import corpus as corpora
 from zoo.data import global_to_host, host_to_global
 from zoo.planning.hardware import Hardware
 from zoo.runtime import compilation, launch, lockstep, roster
+from zoo.runtime.lockstep import exchange
 from zoo.sharding import mesh
 
 corpus, folder, coordinator, me = sys.argv[1], Path(sys.argv[2]), sys.argv[-5], int(sys.argv[-1])
@@ -111,8 +112,10 @@ def scores_and_texts_are_those_of_one_device(model):
     pairs = [("The cat", " counts"), ("", "to 7")]
     got, want = ([each["logprob"] for each in zoo.score(m, pairs)] for m in (model, alone))
     assert got == pytest.approx(want, rel=1e-5)
-    options = {"max_new_tokens": 4, "temperature": 1.0, "stop": ["\n"]}
+    options = {"max_new_tokens": 4, "temperature": 1.0, "seed": 0, "stop": ["\n"]}
     assert zoo.generate(model, ["a", "to"], **options) == zoo.generate(alone, ["a", "to"], **options)
+    unseeded = zoo.generate(model, ["a", "to"], **{**options, "seed": None})
+    assert exchange(unseeded) == [unseeded] * 2
 
 
 def no_collective_begins_while_a_host_is_busy():

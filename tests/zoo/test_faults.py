@@ -26,7 +26,20 @@ from zoo.commands.train.folder import RunFolder
 
 
 def command(corpus, out, *more):
-    return train(corpus, out, "--preset", "fsdp", "--save-every", "4", "--set", "dropout=0.1", *more, steps=12)
+    return train(
+        corpus,
+        out,
+        "--preset",
+        "fsdp",
+        "--save-every",
+        "4",
+        "--eval-every",
+        "0",
+        "--set",
+        "dropout=0.1",
+        *more,
+        steps=12,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +169,7 @@ def test_a_run_with_no_sound_checkpoint_is_not_restarted(corpus, copy, capsys):
 
 @pytest.mark.parametrize("file", ["checkpoints/12/meta/metadata", "config.json"])
 def test_a_newer_format_is_refused_and_not_passed_over(corpus, copy, capsys, file):
-    (copy / file).write_text(json.dumps({**json.loads((copy / file).read_text()), "format": 2, "digest": "its own"}))
+    (copy / file).write_text(json.dumps({**json.loads((copy / file).read_text()), "format": 99, "digest": "its own"}))
     before = contents(copy)
     assert main(command(corpus, copy)) == 2
     assert "Upgrade nnx-zoo" in capsys.readouterr().err

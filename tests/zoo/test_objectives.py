@@ -109,7 +109,7 @@ def test_distillation_never_holds_whole_logits():
     assert 0 < max(sizes) <= 64 * 1024 * 2
 
 
-def test_a_changed_companion_is_seen_and_a_captured_one_is_warned_of():
+def test_a_changed_companion_is_seen_and_a_captured_one_is_refused():
     model, teacher, batch = tiny(), tiny(), make_batch(8)
     given = zoo.Trainer(model, optax.set_to_zero(), loss=distill, companions={"teacher": teacher})
     teachers = [teacher]
@@ -121,7 +121,7 @@ def test_a_changed_companion_is_seen_and_a_captured_one_is_warned_of():
     assert [float(trainer.step(batch)["kl"]) for trainer in (given, captured)] == pytest.approx([0, 0], abs=1e-6)
     perturb(teacher)
     assert given.step(batch)["kl"] > 0.01
-    with pytest.warns(UserWarning, match=r"`teachers\[0\]`, whose weights have changed"):
+    with pytest.raises(zoo.ZooError, match="has changed since the loss was compiled"):
         captured.step(batch)
 
 

@@ -24,7 +24,7 @@ from zoo.models.registry import MODELS
 
 
 def command(corpus, out, *more):
-    return train(corpus, out, "--preset", "fsdp", "--save-every", "2", *more, steps=6)
+    return train(corpus, out, "--preset", "fsdp", "--save-every", "2", "--eval-every", "0", *more, steps=6)
 
 
 def losses(run):

@@ -19,7 +19,7 @@ SMALL = ["--set", "layers=1", "width=32", "--set", "seq_len=16", "dropout=0.1", 
 
 
 def command(corpus, out, *more):
-    flags = ["--out", str(out), "--preset", "fsdp", "--steps", "12", "--save-every", "5"]
+    flags = ["--out", str(out), "--preset", "fsdp", "--steps", "12", "--save-every", "5", "--eval-every", "0"]
     return ["train", "gpt-nano", *SMALL, *flags, *(() if "--data" in more else ("--data", str(corpus))), *more]
 
 
@@ -36,7 +36,7 @@ def test_a_run_learns_and_leaves_its_metrics_config_and_checkpoints(run):
     assert rows[0]["loss"] == pytest.approx(np.log(256), abs=0.1)
     assert rows[-1]["val_loss"] < rows[0]["loss"] - 0.5
     config = json.loads((run / "config.json").read_text())
-    assert (config["format"], config["model"]["layers"], config["options"]["tokenizer"]) == (1, 1, "bytes")
+    assert (config["format"], config["model"]["layers"], config["options"]["tokenizer"]) == (2, 1, "bytes")
     assert sorted(int(path.name) for path in (run / "checkpoints").iterdir()) == [5, 10, 12]
 
 

@@ -19,13 +19,19 @@ from google.protobuf import descriptor_pb2, message_factory
 from jax._src import cache_key
 from jax.extend.xla import PipelineStage, register_hlo_module_transformation
 
-NAME = "zoo-collective-order-1"  # a part of the persistent cache's keys: a changed pass needs a new number
+NAME = "zoo-collective-order-2"  # a part of the persistent cache's keys: a changed pass needs a new number
 COLLECTIVES = {"all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "reduce-scatter"}
 
 # JAX hands over an HloModuleProto, but has no class for it. These are the fields that the pass touches, by their
 # numbers in XLA's hlo.proto. Protobuf keeps all others as they are. A type in a list is repeated.
 FIELDS: dict[str, dict[str, tuple[int, str | list[str]]]] = {
-    "Module": {"computations": (3, ["Computation"]), "schedule": (7, "Schedule")},
+    "Module": {
+        "computations": (3, ["Computation"]),
+        "signature": (4, "Signature"),
+        "entry_id": (6, "int64"),
+        "schedule": (7, "Schedule"),
+    },
+    "Signature": {"parameters": (1, ["Shape"]), "result": (2, "Shape")},
     "Computation": {
         "name": (1, "string"),
         "instructions": (2, ["Instruction"]),
@@ -86,9 +92,19 @@ def _ordered(serialized: bytes) -> bytes | None:
 
     if len(computations) == len(module.computations):
         return None
+    _keep_signature(next(each for each in computations if each.id == module.entry_id), module.signature)
     del module.computations[:]
     module.computations.extend(computations)
     return module.SerializeToString()
+
+
+def _keep_signature(entry: Any, signature: Any) -> None:
+    """XLA takes the new one from these instructions, which do not say that an array is in the host's memory."""
+    for instruction in entry.instructions:
+        if instruction.opcode == "parameter":
+            instruction.shape.CopyFrom(signature.parameters[instruction.parameter_number])
+        if instruction.id == entry.root_id:
+            instruction.shape.CopyFrom(signature.result)
 
 
 def _pass_baton(computation: Any, sequence: Any, turns: set[int], new_ids: Iterator[int]) -> list[Any]:
