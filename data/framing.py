@@ -14,7 +14,7 @@ import numpy as np
 from zoo.data import pieces
 from zoo.data.chats import answers, pins
 from zoo.data.chats.conversation import Completion, Conversation, Marked, Message
-from zoo.data.chats.template import Template
+from zoo.data.chats.template import TRIAL_TOOL, Template
 from zoo.data.spelling import Spelling
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
@@ -171,6 +171,8 @@ def template_for(tokenizer: Tokenizer, conversation: Conversation) -> Template:
             "prompt and completion."
         )
     switches = {name: value for name, value in conversation.variables.items() if name not in ("tools", "documents")}
+    if source != tokenizer.chat_template():  # one for tools alone may fail without any
+        switches["tools"] = [TRIAL_TOOL]
     template = _template(tokenizer, source, json.dumps(switches) if switches else "{}")
     if template.syntax_error:
         raise SetupError(f"The chat template of {tokenizer.name} is not valid Jinja: {template.syntax_error}")

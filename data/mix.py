@@ -188,7 +188,7 @@ def _agreed(name: str, prepared: Prepared, tokenizer: Tokenizer) -> Tokenizer:
 def _check_pairs(files: Files, prepared: Prepared | None, reading: Reading) -> None:
     has_pairs = bool(prepared and prepared.holds_pairs)
     if has_pairs and not reading.pairs:
-        raise ZooError(f"{files.name} holds pairs of a chosen and a rejected answer. Train with --objective dpo.")
+        raise ZooError(f"{files.name} holds pairs. Train on them with --objective dpo, or give other commands --pairs.")
     if reading.pairs and files.kind != "documents" and not has_pairs:
         raise ZooError(f"{files.name} holds tokens, but no pairs. Give the records, or prepare them with --pairs.")
 

@@ -25,18 +25,21 @@ READ_OTHERWISE = {
     "40ba1b4": {"experts", "mixer", "bos", "lora"},
     "76b3897": {"experts", "mixer", "lora", "chats", "pairs", "mix", "bucket"},
 }
-REPEATED = {"76b3897": {"dropout", "experts", "mixer", "muon", "bfloat16", "bos", "lora", "imported"}}
+SLOW = {
+    "40ba1b4": {"experts", "mixer", "imported"},
+    "76b3897": {"dropout", "experts", "mixer", "muon", "bfloat16", "bos", "lora", "imported", "targets", "live_vit"},
+}
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def each(name, section=None):
-    """A case for each release and each key of one of its records. A run of a kind that came before is slow."""
+    """A case for each release and each key of one of its records."""
     cases = []
     for release in RELEASES:
         content = recorded(release, name)
         for key, value in (content[section] if section else content).items():
-            marks = [pytest.mark.slow] if key in REPEATED.get(release.name, ()) else []
+            marks = [pytest.mark.slow] if key in SLOW.get(release.name, ()) else []
             cases.append(pytest.param(release, key, value, id=f"{release.name}-{key}", marks=marks))
     return pytest.mark.parametrize(("release", "name", "expected"), cases)
 

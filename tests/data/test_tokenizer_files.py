@@ -93,5 +93,7 @@ def test_transformers_reads_the_source_and_the_export_as_we_do(tmp_path, name):
         theirs = transformers.AutoTokenizer.from_pretrained(folder)
         assert (ours.encode(text).tolist(), ours.eot) == (theirs.encode(text), theirs.eos_token_id)
         for tools in ([], TOOLS) if ours is loaded else ():
-            expected = theirs.apply_chat_template(CHAT[:1], tools=tools or None, tokenize=False)
+            expected = theirs.apply_chat_template(
+                CHAT[:1], tools=tools or None, tokenize=False, add_generation_prompt=True
+            )
             assert framing.prompt_text(ours, records.unanswered({"messages": CHAT[:1], "tools": tools})) == expected

@@ -130,9 +130,9 @@ def pin(address: str) -> None:
             (path / PINNED).write_text("Another run needs these weights, so --keep does not delete them.\n")
 
 
-def set_aside(checkpoint: epath.Path) -> None:
-    """Keep a damaged checkpoint under another name, so that its step can be saved again."""
-    names = (f"damaged-{checkpoint.name}" + (f".{copy}" if copy else "") for copy in itertools.count())
+def set_aside(checkpoint: epath.Path, why: str = "damaged") -> None:
+    """Keep a checkpoint under another name, so that its step can be saved again."""
+    names = (f"{why}-{checkpoint.name}" + (f".{copy}" if copy else "") for copy in itertools.count())
     if checkpoint.exists():
         checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
 

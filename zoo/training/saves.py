@@ -75,7 +75,7 @@ class Saves:
                 **facts,
             )
             self._remember(opt_state, position)
-        elif not self._unchanged(opt_state, position):
+        elif not self.is_unchanged(opt_state, position):
             raise ZooError(
                 f"{os.fspath(path)} holds step {step} already, with other weights or another data position. "
                 "It will not be overwritten: save to another folder, or after another step."
@@ -156,7 +156,8 @@ class Saves:
     def _remember(self, opt_state: Any, position: Any) -> None:
         self._on_disk = [weakref.ref(x) for x in self._leaves(opt_state)], position
 
-    def _unchanged(self, opt_state: Any, position: Any) -> bool:
+    def is_unchanged(self, opt_state: Any, position: Any = None) -> bool:
+        """Since the last save or restore."""
         before = self._on_disk[0]
         now = self._leaves(opt_state)
         return position in (None, self._on_disk[1]) and [id(ref()) for ref in before] == list(map(id, now))

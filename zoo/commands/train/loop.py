@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from zoo.checkpoints.folders import check_writable, saved_steps
+from zoo.checkpoints.folders import check_writable, saved_steps, set_aside, step_path
 from zoo.checkpoints.retention import best, set_val_loss
 from zoo.commands.train import memory, starting
 from zoo.commands.train.display import Display
@@ -152,8 +152,13 @@ class _Loop:
         line = dict(on_first(lambda: folder.last_row or {}))
         known = set(line)
         hooks = [hook for hook in self._hooks if not isinstance(hook, Profile)]
+        last = step == self._setup.options.steps
         try:
-            stops = call_all(hooks, Run(step, self._trainer.model, line), line, step == self._setup.options.steps)
+            stops = call_all(hooks, Run(step, self._trainer.model, line), line, last)
+            if (stops or last) and not self._trainer._saves.is_unchanged(self._trainer.opt_state):
+                on_first(lambda: set_aside(step_path(folder.path, step), "before-hooks"))  # no later save has the edit
+                self._save(line.get("val_loss", math.nan))
+                self._trainer.wait()
         finally:
             if (loss := line.get("val_loss")) is not None and math.isfinite(loss):
                 on_first(lambda: set_val_loss(folder.path, step, loss))
