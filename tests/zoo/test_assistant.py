@@ -13,8 +13,7 @@ from tasks import CAPITALS, write_tasks
 import zoo
 
 SHORTER = {
-    r"--steps \d+": "--steps 3",
-    r"--seq-len \d+ --batch-size \d+": "--seq-len 64 --batch-size 1",
+    "--out runs/": "--steps 3 --seq-len 64 --batch-size 1 --out runs/",
     "--tasks arc_easy": "--tasks choice --task-path tasks",
     r"--max-new-tokens \d+": "--max-new-tokens 8",
 }
