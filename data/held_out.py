@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zoo.data.duplicates import copies_among
 from zoo.data.formats.tokens import TokenFile
+from zoo.data.remote.paths import File
 from zoo.data.spans import Spans
 from zoo.errors import some
 
@@ -72,6 +74,22 @@ class Splits:
         """For a run that validates on other data. A split that the data names is still not trained on."""
         train = self.train if self.by == "name" else self.all
         return Splits(train, Spans.of(0, 0), train, "name")
+
+    def without_copies(self, paths: Sequence[File], lengths: Sequence[int]) -> "Splits":
+        """For token files of these `lengths`. What validates of one is left out of its copies too."""
+        boundary = len(self.train)
+        stops = np.cumsum(lengths)
+        starts = stops - lengths
+        validating = np.clip(stops - boundary, 0, lengths)
+        training = [path for path, start in zip(paths, starts, strict=True) if start < boundary]
+        tails = np.zeros(len(paths), np.int64)
+        for is_whole in (False, True):  # at most one file validates in part
+            chosen = np.flatnonzero((validating > 0) & ((starts >= boundary) == is_whole))
+            originals = [paths[index] for index in chosen.tolist()]
+            copies = copies_among([path for path in training if is_whole or path not in originals], originals)
+            tails[[path in copies for path in paths]] = WHOLE if is_whole else validating[chosen].sum()
+        left_out = Spans(np.maximum(starts, stops - tails), np.minimum(stops, boundary))
+        return dataclasses.replace(self, train=left_out.others(boundary), copies=len(left_out))
 
     def origin(self, split: str, files: Mapping[str, Sequence[str]] | None) -> str:
         """In words, where a split comes from. `files` has the names of the "train" and "val" files, if it is known."""

@@ -1,6 +1,7 @@
 """The sources of a run's text, opened with one tokenizer."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -195,10 +196,17 @@ def _check_pairs(files: Files, prepared: Prepared | None, reading: Reading) -> N
 
 def _check_apart(name: str, prepared: Prepared, apart: Sequence[File]) -> None:
     """A folder without the hashes of its records cannot leave any out."""
-    trained_on = set() if prepared.records else set(prepared.manifest.get("training_hashes", ()))
+    if prepared.records or not apart:
+        return
+    trained_on = set(prepared.manifest.get("training_hashes", ()))
     for path in apart if trained_on else ():
         if cache.content_hash(path) in trained_on:
             raise ZooError(f"{name} holds {path} as training data. Prepare it again, with that as --val-data.")
+    warnings.warn(
+        f"An earlier release prepared {name}, so any records that it shares with --val-data are trained on. "
+        "Prepare it again to have them left out.",
+        stacklevel=2,
+    )
 
 
 def _notes(files: Files) -> list[str]:
@@ -214,7 +222,8 @@ def _of_tokens(files: Files, tokenizer: Tokenizer | None) -> Corpus:
     held_out = sum(map(len, parts[len(files.training) :]))
     if files.held_out and not held_out:
         raise ZooError(f"The validation file {files.paths[-1]} is empty.")
-    return Corpus(files.name, parts, tokenizer, held_out=held_out, notes=_notes(files), files=files.names())
+    corpus = Corpus(files.name, parts, tokenizer, held_out=held_out, notes=_notes(files), files=files.names())
+    return corpus.with_splits(corpus.splits.without_copies(files.paths, [len(part) for part in parts]))
 
 
 def _of_prepared(files: Files, prepared: Prepared, tokenizer: Tokenizer) -> Corpus | Examples:

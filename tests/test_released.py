@@ -17,6 +17,7 @@ import stored_runs
 from releases import RELEASES, recorded
 
 import zoo
+from zoo.checkpoints.retention import set_val_loss
 from zoo.sharding.variables import path_of, values
 from zoo.training.updates import split_state
 
@@ -111,9 +112,26 @@ def test_a_migrated_run_forgets_its_best_loss_and_its_first_command_resumes_it_a
     record = json.loads(Path("runs/frozen/config.json").read_text())
     assert (record["format"], record["options"]["freeze"]) == (2, ["blocks_0/mlp/*", "blocks_0/-1:/attention"])
 
-    assert stored_runs.main(["train", "llama-nano", "--out", "runs/chats", "--steps", "5"]) == 0
-    assert "forgets its best val_loss" in capsys.readouterr().err
+    set_val_loss("runs/chats", 4, 0.5)
+    assert stored_runs.main(["train", "llama-nano", "--out", "runs/chats", "--steps", "5", "--keep", "1"]) == 0
+    assert "forgets its best val_loss, and keeps that checkpoint, 4" in capsys.readouterr().err
     assert Path("runs/chats/checkpoints/4/val_loss.json").read_text() == "null"
+
+
+@each_release
+def test_a_stored_run_refuses_other_data_of_the_same_name(release, stored, corpus):
+    Path("other").mkdir()
+    with pytest.raises(zoo.ZooError, match="holds a different run: corpus was"):
+        zoo.train("gpt-nano", data=shutil.copy(corpus, "other/text.txt"), out="runs/dropout", steps=5)
+
+
+@pytest.mark.parametrize("release", [RELEASES[-1].with_name("76b3897")], ids=["76b3897"])
+def test_a_stored_run_notices_that_its_text_was_edited(release, stored):
+    Path("text.txt").write_text(Path("text.txt").read_text()[:2000])
+    with pytest.raises(zoo.ZooError, match="holds a different run: corpus was"):
+        zoo.train("gpt-nano", out="runs/dropout", steps=5)
+    with pytest.raises(zoo.ZooError, match="has changed since the run"):
+        zoo.evaluate("runs/dropout")
 
 
 @each_release

@@ -13,6 +13,7 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 OF_PROMPTS = (
     *CHAT_FIELDS,
     *("prompt", "instruction", "question", "query", "input", "context", "passage", "choices", "options", "history"),
+    *("a", "opa", "option_a", "option1", "choice_a", "choice1"),  # the first of a multiple choice's columns
 )
 # Beside a finished example, `answer` is usually the short result that it is graded by.
 OF_ANSWERS = ("completion", "output", "response", "chosen")

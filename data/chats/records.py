@@ -160,7 +160,11 @@ def _messages(fields: Fields, form: str) -> list[Message]:
         prompt = messages_or_text("prompt", fields.pop("prompt"), "user")
         return [*unlearned(prompt), *messages_or_text("completion", fields.pop("completion"), "assistant")]
     name = next(prompt for prompt, answer in PAIRS if answer == form and prompt in fields)
-    return [*take_history(fields), take_question(fields, name), Message("assistant", text_of(form, fields.pop(form)))]
+    if isinstance(fields.get("prompt"), str) and text_of(name, fields[name]).strip() in fields["prompt"]:
+        del fields["prompt"]  # the same question, in another tool's template
+    answer = fields.pop(form)
+    answer = str(answer) if type(answer) in (int, float) else text_of(form, answer)  # as a CSV file would give it
+    return [*take_history(fields), take_question(fields, name), Message("assistant", answer)]
 
 
 def _answered(messages: list[Message], fields: Fields) -> list[Message]:

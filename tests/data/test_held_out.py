@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 from chats import write_records
-from helpers import abstract
+from helpers import abstract, opened
 
 import zoo
 from zoo.data.formats.base import Reading
@@ -76,6 +76,20 @@ def test_what_validates_in_one_source_of_a_mix_trains_in_none(layout, tmp_path):
         {key for x in parts for key in keys_in(x, layout, "examples", split)} for split in ("train", "val")
     )
     assert (len(trained | held), trained & held) == (200, set())
+
+
+@pytest.mark.parametrize(
+    ("names", "trained"),
+    [
+        ("a.bin b.bin c.bin", [*range(70), *range(100, 200), *range(70)]),
+        ("train0.bin train1.bin val.bin", range(100, 200)),
+    ],
+)
+def test_what_validates_of_a_token_file_is_left_out_of_its_copy(tmp_path, names, trained):
+    for name, first in zip(names.split(), (0, 100, 0), strict=True):
+        np.arange(first, first + 100, dtype="<u2").tofile(tmp_path / name)
+    corpus = opened(tmp_path).split("train")
+    assert corpus.cut(0, len(corpus)).tolist() == list(trained)
 
 
 def test_validation_data_that_holds_a_whole_source_of_a_mix_is_refused(tmp_path):

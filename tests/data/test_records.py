@@ -113,6 +113,13 @@ def test_a_label_that_may_mean_a_wrong_answer_is_refused(file, label):
         shown(file({"prompt": "a", "completion": "b", "label": label}))
 
 
+@pytest.mark.parametrize(
+    "record", [{"question": "Sum", "answer": 3}, {"instruction": "Sum", "output": "3", "prompt": "Task: Sum. Reply:"}]
+)
+def test_a_number_is_an_answer_and_a_rendered_prompt_adds_nothing(table, record):
+    assert shown(table(record)) == shown(table({"instruction": "Sum", "output": "3"}))
+
+
 @pytest.mark.parametrize("label", [1, 3, "good", "sports"])
 def test_any_other_label_is_a_field_like_others(file, label):
     assert "fields not read: label" in opened(file({"prompt": "a", "completion": "b", "label": label}), "bytes").notes
@@ -128,6 +135,8 @@ def test_any_other_label_is_a_field_like_others(file, label):
         ({"messages": [user("a"), bot("b")], "history": [["c", "d"]]}, "`history`, which would be left out"),
         ({"prompt": "a", "completion": "b", "input": "c"}, "`input`, which would be left out"),
         ({"question": "Which?", "choices": ["x", "y"], "answer": "B"}, "`choices`, which would be left out"),
+        ({"question": "Which?", "A": "x", "B": "y", "answer": "B"}, "`a`, which would be left out"),
+        ({"instruction": "Sum", "output": "3", "prompt": "1 and 2"}, "`prompt`, which would be left out"),
         ({"messages": [user("a"), bot("b", step_loss_mask=0)]}, "`step_loss_mask` is not obeyed"),
         ({"messages": [user([part("a")]), bot([part("b", weight=0.5)])]}, "`weight` is 0.5"),
         ({"prompt": "a", "completion": None}, "it needs"),

@@ -115,3 +115,16 @@ def test_a_loss_that_captures_nothing_is_traced_once():
     for _ in range(3):
         trainer.step(BATCH)
     assert len(traces) == 1
+
+
+def test_a_loss_may_pick_an_array_by_the_shape_of_its_batch():
+    scales = {rows: jnp.full((rows, 1), float(rows)) for rows in (2, 4)}
+
+    def loss(model, batch):
+        return (model(batch["x"]) * scales[len(batch["x"])]).sum(), 1, {}
+
+    model = linear(0)
+    trainer = zoo.Trainer(model, optax.set_to_zero(), loss=loss)
+    for rows in (2, 4, 2):
+        x = BATCH["x"][:rows]
+        assert trainer.step({"x": x})["loss"] == pytest.approx(rows * float(model(x).sum()), rel=1e-5)

@@ -1,5 +1,8 @@
 """What a run chooses when nothing is said: the length of its rows, how often it validates, and its warm-up."""
 
+import re
+
+import pages
 import pytest
 from chats import write_records
 from jobs import metrics, saved
@@ -28,14 +31,14 @@ def examples(path, longest, pairs=False):
 @pytest.mark.parametrize("objective", ["cross_entropy", "dpo"])
 def test_rows_hold_the_examples_at_about_the_same_tokens_a_step(base, tmp_path, objective):
     shapes = []
-    for longest in (900, 2000, 3000):
+    for longest in (900, 1600, 3000):
         data = examples(tmp_path / f"{longest}.jsonl", longest, pairs=objective == "dpo")
         setup = prepare(
             base, {"data": data, "out": tmp_path / "run", "objective": objective, "preset": "tp=4,dp=2"}, {}
         )
         assert not setup.data.warnings
         shapes.append((setup.options.batch_size, setup.options.seq_len))
-    assert shapes == [(8, 1024), (4, 2048), (4, 3072)]  # whole rows for each of the two replicas
+    assert shapes == [(8, 1024), (4, 1792), (2, 3072)]
 
 
 def test_the_context_and_a_stated_length_bound_the_rows(base, tmp_path):
@@ -70,9 +73,20 @@ def test_more_steps_do_not_bring_the_warm_up_back(corpus, tmp_path, schedule):
     assert (longer.warmup, longer.at(3), longer.at(40)) == pytest.approx((2, 1e-3, 1e-3), rel=1e-4)
 
 
+def test_fewer_steps_shorten_a_default_warm_up(corpus, tmp_path):
+    zoo.train(data=corpus, out=tmp_path, steps=20_000, hooks=[lambda run: run.stop()], **SMALL)
+    assert prepare("gpt-nano", {"out": tmp_path, "steps": 500}, {}).schedule.warmup == 25
+
+
 def test_a_branch_warms_up_as_it_is_told_even_if_its_parent_was_told_the_same(corpus, tmp_path):
     zoo.train(data=corpus, out=tmp_path / "a", steps=4, warmup=3, schedule="constant", lr=1e-3, **SMALL)
     stated = {"branch": True, "out": tmp_path / "b", "steps": 20, "lr": 4e-3}
     warm, cold = (prepare(tmp_path / "a", {**stated, "warmup": x}, {}).schedule for x in (3, None))
     assert [warm.at(updates) for updates in range(4, 9)] == pytest.approx([1e-3, 2e-3, 3e-3, 4e-3, 4e-3])
     assert cold.at(4) == pytest.approx(4e-3)
+
+
+def test_the_page_for_beginners_takes_the_defaults():
+    commands = "".join(pages.blocks("assistant.md", "sh"))
+    assert "zoo train" in commands
+    assert not re.search("--seq-len|--batch-size|--lr", commands)

@@ -107,28 +107,34 @@ def test_a_signal_in_the_last_validation_leaves_the_best_step_right(corpus, tmp_
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["2", "4"]
 
 
-def test_a_last_hook_that_fails_runs_at_the_next_start_and_its_edit_is_saved(corpus, tmp_path):
+@pytest.mark.parametrize("steps", [2, 9])
+def test_last_hooks_that_fail_run_at_the_next_start_and_their_edits_are_saved(corpus, tmp_path, steps):
+    """The run ends at step 2, by its count or by a hook."""
     calls = []
 
-    def count(run):
-        calls.append("count")
-        return {"counted": 1}
-
-    def finish(run):
-        calls.append("finish")
-        if calls.count("finish") == 1:
+    def fail_once(name):
+        calls.append(name)
+        if calls.count(name) == 1:
             raise OSError("the share is not mounted")
-        assign(run.model, {path: x * 0 for path, x in values(run.model).items() if path.startswith("embedding")})
-        return {"finished": 1}
 
-    hooks = [zoo.every(99, hook, last=True) for hook in (count, finish)]
-    options = {"data": corpus, "out": tmp_path, "steps": 2, "hooks": hooks, **SMALL}
-    with pytest.raises(OSError, match="not mounted"):
-        zoo.train(**options)
+    def edit(run):
+        fail_once("edit")
+        assign(run.model, {path: x * 0 for path, x in values(run.model).items() if path.startswith("embedding")})
+        return {"edited": 1}
+
+    def upload(run):
+        fail_once("upload")
+        return {"uploaded": 1}
+
+    hooks = [zoo.every(2, lambda run: run.stop()), *(zoo.every(99, hook, last=True) for hook in (edit, upload))]
+    options = {"data": corpus, "out": tmp_path, "steps": steps, "save_every": 1, "hooks": hooks, **SMALL}
     for _ in range(2):
-        last = zoo.train(**options)
-    assert calls == ["count", "finish", "finish"]
-    assert (last["counted"], last["finished"], len(metrics(tmp_path))) == (1, 1, 2)
+        with pytest.raises(OSError, match="not mounted"):
+            zoo.train(**options)
+    last = zoo.train(**options)
+    assert calls == ["edit", "edit", "upload", "upload"]
+    assert (last["step"], last["edited"], last["uploaded"], "hooks_done" in last) == (2, 1, 1, False)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["1", "2", "before-hooks-2"]
     tables = [x for path, x in values(zoo.load(tmp_path)).items() if path.startswith("embedding")]
     assert {bool(np.any(x)) for x in tables} == {False}
 

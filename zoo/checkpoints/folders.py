@@ -25,6 +25,7 @@ P = TypeVar("P", bound=epath.Path)
 STEPS = "checkpoints"  # the folder of a run that holds one checkpoint per saved step
 COMMITTED = "commit_success.txt"  # a bucket cannot rename a folder, so there this file marks a whole checkpoint
 DELETING = ".deleting-"
+EDITED = "edited-"  # a step that is being saved a second time
 PINNED = "base-of-a-lora-run.txt"
 VISIBLE_WITHIN_S = 60  # NFS caches a folder's listing for that long
 # Orbax parses a bucket's path as a URL, which ends at "?" or "#". fsspec deletes whatever fits it as a glob.
@@ -127,7 +128,7 @@ def pin(address: str) -> None:
     with contextlib.suppress(OSError, ZooError):  # a run that cannot be written to, as in S3, is not being pruned
         path = absolute(address)
         if path.parent.name == STEPS and not (path / PINNED).exists():
-            (path / PINNED).write_text("Another run needs these weights, so --keep does not delete them.\n")
+            (path / PINNED).write_text("These weights are still needed, so --keep does not delete them.\n")
 
 
 def set_aside(checkpoint: epath.Path, why: str = "damaged") -> None:
@@ -135,6 +136,12 @@ def set_aside(checkpoint: epath.Path, why: str = "damaged") -> None:
     names = (f"{why}-{checkpoint.name}" + (f".{copy}" if copy else "") for copy in itertools.count())
     if checkpoint.exists():
         checkpoint.rename(next(path for path in map(checkpoint.with_name, names) if not path.exists()))
+
+
+def replace(checkpoint: epath.Path, edited: epath.Path) -> None:
+    """Both are whole, and whenever a kill comes both are still there."""
+    set_aside(checkpoint, "before-hooks")
+    edited.rename(checkpoint)
 
 
 def special_in(folder: epath.Path) -> str | None:

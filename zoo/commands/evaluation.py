@@ -137,23 +137,30 @@ def _open(source: Source, layout: Layout, asked: EvalOptions) -> tuple[Feed, Bat
     batch_size = asked.batch_size or usual.batch_for(layout.replicas * asked.microbatches)
     batches = feed.once(layout, batch_size, split)
     if run and not (asked.data or asked.field or asked.encoding or asked.skip_broken or asked.tokenizer):
+
+        def fingerprint(part: str) -> str:
+            return (batches if part == split else feed.once(layout, batch_size, part)).get_state()["corpus"]
+
         for part, expected in _fingerprints(run, split).items():
-            now = (batches if part == split else feed.once(layout, batch_size, part)).get_state()["corpus"]
-            _check_unchanged(source, run, expected, now)
+            if (now := fingerprint(part)) != expected:
+                is_read_anew = run.is_of_earlier_release and run.may_be_read_anew_as(
+                    *map(fingerprint, ("train", "val"))
+                )
+                _report_change(source, expected, now, is_read_anew)
     if run and run.options.loss:
         note = f"the run had its own loss, {run.options.loss}, which counts here only if it is given again"
         feed = dataclasses.replace(feed, notes=[*feed.notes, note])
     return feed, batches, split
 
 
-def _check_unchanged(source: Source, run: Record, was: str, now: str) -> None:
-    if now != was and run.is_of_earlier_release:
+def _report_change(source: Source, was: str, now: str, is_read_anew: bool) -> None:
+    if is_read_anew:
         warnings.warn(
             f"An earlier release read the data of {source.name} as {was}, and it now gives {now}. The run may have "
             "been trained on some of what validates now. Its own val_loss is in its metrics.jsonl.",
             stacklevel=4,
         )
-    elif now != was:
+    else:
         raise ZooError(
             f"The data of {source.name} has changed since the run: it was {was}, and is {now}. "
             "Its splits are no longer the run's. Restore it, or name what to evaluate on with --data."

@@ -1,7 +1,6 @@
 """A trainer's saves and resumes: which run folders it may add to, and which checkpoint it goes on from."""
 
 import dataclasses
-import functools
 import os
 import warnings
 import weakref
@@ -39,13 +38,26 @@ class Saves:
         self._on_disk: tuple[list[weakref.ref], Any] = ([], None)  # the arrays and data position as last saved
 
     def start(
-        self, path: PathLike, step: int, opt_state: Any, batches: Any, position: Any, keep: int | None, **facts: Any
+        self,
+        path: PathLike,
+        step: int,
+        opt_state: Any,
+        batches: Any,
+        position: Any,
+        keep: int | None,
+        again: bool = False,
+        **facts: Any,
     ) -> None:
-        """Begin to save in the background. `batches` gives the tokenizer or classes."""
+        """Begin to save in the background. `batches` gives the tokenizer or classes.
+
+        With `again`, this takes the place of the step's checkpoint, once it is whole.
+        """
         self.writer.wait()
         run = folders.absolute(path)
         ours = self._ours.setdefault(run, set())
         damaged = self._damaged.get(run, [])
+        final = folders.step_path(run, step)
+        target = final.with_name(folders.EDITED + final.name) if again else final
 
         def make_way() -> list[int]:
             for bad in damaged:
@@ -57,18 +69,26 @@ class Saves:
                     "Save to another folder, or resume from it with restore()."
                 )
             folders.delete_leftovers(run)
+            if again:
+                folders.set_aside(target, "unused")
             return saved
+
+        def finish() -> None:
+            if again:
+                folders.replace(final, target)
+            if keep:
+                prune(run, keep)
 
         saved = on_first(make_way, self._shared)
         damaged.clear()
-        if step not in saved:
+        if step not in saved or again:
             ours.add(step)
             self.writer.start(
-                folders.step_path(run, step),
+                target,
                 self._model,
                 getattr(batches, "tokenizer", None),
                 {**self._training_state(opt_state), ITEM: self._companions.to_save()},
-                then=functools.partial(prune, run, keep) if keep else lambda: None,
+                then=finish,
                 step=step,
                 classes=getattr(batches, "classes", None),
                 data=position,

@@ -86,8 +86,7 @@ class Trainer:
         self._saves = Saves(model, self._companions)
         others = self._companions.models
         self._wiring = Wiring([model, *others.values()])
-        self._captured_by_step = Captured()
-        self._captured_by_measure = Captured()
+        self._captured: dict[Any, Captured] = collections.defaultdict(Captured)  # by program and shape of the batch
         self._queued: collections.deque[jax.Array] = collections.deque(maxlen=MOST_QUEUED_ON_CPU)
         self._packing_is_checked = not self._refuses_leaks
 
@@ -251,15 +250,16 @@ class Trainer:
 
     def _check_loss(self, batch: Batch) -> None:
         trace = functools.partial(self._traced_loss, batch)
-        if self._captured_by_step.is_known:
-            self._captured_by_step.check(trace)
+        captured = self._captured["step", *map(np.shape, jax.tree.leaves(batch))]
+        if captured.is_known:
+            captured.check(trace)
             return
         self._warn_of_unread_segments(batch)
         if constants(self._step.trace(*self._arrays(), self._opt_state, batch).jaxpr):  # the step reuses this trace
             changing = [*self._params.values(), *self._state.values()]
-            self._captured_by_step.begin(checked_constants(trace, changing, len(self._params)))
+            captured.begin(checked_constants(trace, changing, len(self._params)))
         else:
-            self._captured_by_step.begin([])
+            captured.begin([])
 
     def _check_before_evaluation(self, batch: Batch) -> None:
         def trace() -> core.ClosedJaxpr:
@@ -267,10 +267,11 @@ class Trainer:
 
         self._take_edits()
         self._check_packing(batch)
-        if self._captured_by_measure.is_known:
-            self._captured_by_measure.check(trace, now=True)
+        captured = self._captured["measure", *map(np.shape, jax.tree.leaves(batch))]
+        if captured.is_known:
+            captured.check(trace, now=True)
         else:
-            self._captured_by_measure.begin(constants(self._measure.trace(*self._arrays(), batch).jaxpr))
+            captured.begin(constants(self._measure.trace(*self._arrays(), batch).jaxpr))
 
     def _traced_loss(self, batch: Batch) -> core.ClosedJaxpr:
         """Of one microbatch. The trained parameters are its first inputs, and the batch's arrays its last."""

@@ -11,8 +11,9 @@ from zoo.runtime.lockstep import Stopped, exchange
 
 Results = Mapping[str, Any] | None
 
-RESERVED = ("skipped", "skipped_total", "mfu", "data_wait", "hooks_done")  # names that only some lines have
 DONE = "hooks_done"  # in the line of a step whose hooks were cut short, how many of them need no further call
+STOPPING = "last_hooks_done"  # likewise for those that are due only because a hook has stopped the run
+RESERVED = ("skipped", "skipped_total", "mfu", "data_wait", DONE, STOPPING)  # names that only some lines have
 
 
 class Run:
@@ -82,17 +83,25 @@ def call_all(hooks: Sequence[Hook], run: Run, line: dict[str, Any], last: bool) 
     """
     due = [hook for hook in hooks if hook.is_due(run.step, last)]
     validates = any(hook.validates for hook in hooks)
-    for index in range(line.pop(DONE, 0), len(due)):
-        try:
-            _call(due[index], run, line, validates)
-        except BaseException as error:
-            is_owed = last or due[index].validates or isinstance(error, Stopped)  # any other gets its next turn
-            if (done := index + (not is_owed)) < len(due):
-                line[DONE] = done
-            raise
-    for hook in hooks if run._stops else ():
-        if hook not in due and hook.is_due(run.step, last=True):
+    closing = [hook for hook in hooks if hook not in due and hook.is_due(run.step, last=True)]
+    run._stops = STOPPING in line
+    done = line.pop(DONE, 0)
+    closed = line.pop(STOPPING, 0)
+    try:
+        for hook in due[done:]:
             _call(hook, run, line, validates)
+            done += 1
+        for hook in closing[closed:] if run._stops else ():
+            _call(hook, run, line, validates)
+            closed += 1
+    except BaseException as error:
+        if run._stops:
+            line |= {DONE: done, STOPPING: closed}
+        elif last or hook.validates or isinstance(error, Stopped):
+            line[DONE] = done
+        elif done + 1 < len(due):  # the one that failed gets its next turn
+            line[DONE] = done + 1
+        raise
     return run._stops
 
 

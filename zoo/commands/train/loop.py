@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from zoo.checkpoints.folders import check_writable, saved_steps, set_aside, step_path
+from zoo.checkpoints.folders import check_writable, saved_steps
 from zoo.checkpoints.retention import best, set_val_loss
 from zoo.commands.train import memory, starting
 from zoo.commands.train.display import Display
@@ -74,7 +74,8 @@ def _train(setup: Setup, quiet: bool) -> dict[str, Any]:
         setup = starting.with_live_digest(setup, resume)
         trainer = starting.start(setup, display, resume, packed="segments" in first)
         if trainer.steps < setup.options.steps or _owes_hooks(setup, trainer.steps):
-            starting.forget_other_validation(setup, display)
+            if resume or setup.parent:
+                starting.forget_other_validation(setup, display)
             _Loop(setup, trainer, display, resume).to_the_end()
         else:
             advice = "Raise --steps to go on, or choose another --out."
@@ -152,15 +153,14 @@ class _Loop:
         line = dict(on_first(lambda: folder.last_row or {}))
         known = set(line)
         hooks = [hook for hook in self._hooks if not isinstance(hook, Profile)]
-        last = step == self._setup.options.steps
         try:
-            stops = call_all(hooks, Run(step, self._trainer.model, line), line, last)
-            if (stops or last) and not self._trainer._saves.is_unchanged(self._trainer.opt_state):
-                on_first(lambda: set_aside(step_path(folder.path, step), "before-hooks"))  # no later save has the edit
-                self._save(line.get("val_loss", math.nan))
-                self._trainer.wait()
+            stops = call_all(hooks, Run(step, self._trainer.model, line), line, step == self._setup.options.steps)
         finally:
-            if (loss := line.get("val_loss")) is not None and math.isfinite(loss):
+            loss = math.nan if line.get("val_loss") is None else line["val_loss"]
+            if not self._trainer._saves.is_unchanged(self._trainer.opt_state):  # before the line says that it is done
+                self._save(loss, again=True)
+                self._trainer.wait()
+            elif math.isfinite(loss):
                 on_first(lambda: set_val_loss(folder.path, step, loss))
             on_first(lambda: folder.amend_last_row(line))
         self._best = on_first(lambda: best(folder.path, step))
@@ -221,7 +221,7 @@ class _Loop:
                 batch = self._trainer._place(batch, self._setup.options.microbatches)
             yield batch, batches.get_state()
 
-    def _save(self, loss: float) -> None:
+    def _save(self, loss: float, again: bool = False) -> None:
         val_loss = loss if math.isfinite(loss) else None
         setup = self._setup
         trainer = self._trainer
@@ -230,8 +230,8 @@ class _Loop:
         with together():
             self._log.commit()  # first, so that a checkpoint's steps are all logged
         position = batches.for_all_processes(self._position) if isinstance(batches, ForeignBatches) else self._position
-        state = trainer.steps, trainer.opt_state, batches, position
-        trainer._saves.start(setup.folder.path, *state, setup.options.keep, val_loss=val_loss, **starting.facts(setup))
+        state = trainer.steps, trainer.opt_state, batches, position, setup.options.keep, again
+        trainer._saves.start(setup.folder.path, *state, val_loss=val_loss, **starting.facts(setup))
         self._saved = trainer.steps
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from zoo.commands.train.display import Display
-from zoo.commands.train.hooks import DONE, Hook
+from zoo.commands.train.hooks import DONE, STOPPING, Hook
 from zoo.commands.train.metrics_file import Row
 from zoo.commands.train.pace import Pace
 from zoo.commands.train.setup import Setup
@@ -75,7 +75,7 @@ class MetricsLog:
     def report(self, row: Row) -> None:
         """To the hooks and the display."""
         unit, per_step = self._setup.unit
-        row = {name: value for name, value in row.items() if name != DONE}
+        row = {name: value for name, value in row.items() if name not in (DONE, STOPPING)}
         for hook in self._hooks:
             hook.on_line(row)
         rate = row.get(f"{unit}_per_s")

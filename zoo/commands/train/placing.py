@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -103,7 +104,8 @@ class Placer:
     def _with_rows_of(self, seq_len: int, placed: Placed, usual: int) -> Placed:
         """Unless the user has set the batch size, a step keeps about the tokens that it had at the `usual` length."""
         source = placed.source
-        rows = max(1, round(source.recipe.batch_size * usual / seq_len))
+        # A power of two, so that the run can resume on other numbers of devices.
+        rows = 2 ** max(0, round(math.log2(source.recipe.batch_size * usual / seq_len)))
         source = dataclasses.replace(source, recipe=dataclasses.replace(source.recipe, batch_size=rows))
         if "remat" not in self._request.overrides:  # "auto" has chosen it for shorter rows
             source = dataclasses.replace(source, given=tuple(name for name in source.given if name != "remat"))

@@ -77,9 +77,10 @@ def schedule_for(request: Request, source: Source, options: TrainOptions, batche
     start = 0
     if parent:
         parent.check_steps(steps)
-    elif request.earlier:  # more steps must not bring the warm-up back
-        warmup = request.earlier.options.warmup or 0
-        start = request.earlier.schedule_start
+    elif earlier := request.earlier:  # more steps must not bring the warm-up back
+        had = earlier.options.warmup or 0
+        warmup = min(warmup, had) if steps < (earlier.options.steps or 0) else had
+        start = earlier.schedule_start
     peak = peak if options.lr is None else options.lr
     warmup = warmup if options.warmup is None else options.warmup
     return Schedule(options.schedule, peak, warmup, steps, options.cooldown, start)

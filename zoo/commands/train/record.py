@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,7 @@ class Record:
     fitted_remat: bool = False
     own_data: bool = False
     own_rate: bool = False
+    tokenized_as_today: bool = False  # by an earlier release, which may still have split its documents otherwise
 
     @classmethod
     def read(cls, run: epath.Path) -> "Record | None":
@@ -117,9 +119,21 @@ class Record:
         same = [name for name in ADDRESSES if move.is_same(was.get(name), now.identity.get(name))]
         if now.identity["warmup"] == self.options.warmup:
             same.append("warmup")
-        if self.is_of_earlier_release and _names_of_data(self.options) == _names_of_data(now.options):
+        is_same_data = _paths(self.options) == _paths(now.options) and self.options.field in (None, now.options.field)
+        if is_same_data and self.may_be_read_anew_as(*(now.identity[name] for name in FINGERPRINTS)):
             same += FINGERPRINTS
         return differences({**was, **{name: now.identity.get(name) for name in same}}, now.identity)
+
+    def may_be_read_anew_as(self, corpus: str, validation: str | None) -> bool:
+        """Whether these fingerprints can be those of the files that an earlier release read, unchanged."""
+        was = [self.identity[name] for name in FINGERPRINTS]
+        counts = [re.fullmatch(r"(\d+) tokens, \w+", str(each)) for each in (*was, corpus, validation)]
+        tokens = [int(count[1]) for count in counts if count]
+        if not self.tokenized_as_today or len(tokens) < len(counts):
+            return self.is_of_earlier_release
+        trained, held_out, trains, holds_out = tokens
+        lost_copies = validation == was[1] and trains < trained
+        return lost_copies or trains + holds_out == trained + held_out
 
     def _found_from(self, run: epath.Path) -> "Record":
         """With the address that each thing it depends on has today. Its `out` and its identity stay as they were."""
@@ -150,7 +164,7 @@ def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     if record["format"] > 1:
         return record
     model, options, identity = (dict(record[name]) for name in ("model", "options", "identity"))
-    identity.pop("rules", None)
+    record["tokenized_as_today"] = identity.pop("rules", 1) == 2
     options["freeze"] = upgraded(_listed(options.get("freeze")))  # the identity keeps them as they were typed
     if identity.get("lora"):
         identity["lora"] = {name: identity["lora"][name] for name in ("rank", "alpha")}
@@ -167,11 +181,8 @@ def _known(kind: type, fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name in names}
 
 
-def _names_of_data(options: TrainOptions) -> list[Any]:
-    """What tells that the data is the same when its fingerprints cannot."""
-    sources = (map(split_weight, _listed(paths)) for paths in (options.data, options.val_data))
-    names = ([os.path.basename(path) for path, _ in each] for each in sources)
-    return [*names, options.field]
+def _paths(options: TrainOptions) -> list[list[Any]]:
+    return [[split_weight(each)[0] for each in _listed(paths)] for paths in (options.data, options.val_data)]
 
 
 def _listed(paths: Any) -> list[str]:

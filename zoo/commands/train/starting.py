@@ -11,7 +11,7 @@ import optax
 from zoo.checkpoints import folders
 from zoo.checkpoints.checksums import weights_digest
 from zoo.checkpoints.reader import RANDOM, Checkpoint
-from zoo.checkpoints.retention import forget_val_losses
+from zoo.checkpoints.retention import best, forget_val_losses
 from zoo.commands.train import memory
 from zoo.commands.train.display import Display, summary
 from zoo.commands.train.objective import fill_reference
@@ -118,12 +118,23 @@ def _say_what_changes(setup: Setup, before: Record, display: Display) -> None:
 def forget_other_validation(setup: Setup, display: Display) -> None:
     """Before the record is written anew. Losses on other data must not decide which checkpoint is the best."""
     folder = setup.folder
-    if folder.stored and folder.stored.identity["validation"] != setup.record.identity["validation"]:
-        on_first(lambda: forget_val_losses(folder.path))
-        display.warn(
-            "An earlier release held out other data for validation, so the run forgets its best val_loss. "
-            "It may have been trained on some of what validates now."
-        )
+    earlier = setup.parent.run if setup.parent else folder.stored
+    if not earlier or not earlier.is_of_earlier_release:
+        return
+    if earlier.identity["validation"] == setup.record.identity["validation"]:
+        return
+
+    def forget() -> str:
+        step, _ = best(folder.path, setup.options.steps) or (None, None)
+        if step is not None:
+            folders.pin(str(folders.step_path(folder.path, step)))
+        forget_val_losses(folder.path)
+        return "" if step is None else f" It forgets its best val_loss, and keeps that checkpoint, {step}, for good."
+
+    display.warn(
+        "An earlier release held out other data, so the model may have been trained on some of what validates now."
+        + on_first(forget)
+    )
 
 
 def _restore(setup: Setup, trainer: Trainer, path: Any, batches: Any, display: Display) -> None:
