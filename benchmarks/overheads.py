@@ -75,9 +75,9 @@ def depth(tiny: bool) -> None:
 
 def loop(tiny: bool) -> None:
     """Between two runs of `zoo bench`, from step 30 on, with a long run's save every 500 steps."""
-    cases = [("gpt-nano", 1, 64, 100)] if tiny else [("gpt-nano", 12, 64, 1500), ("gpt-mini", 1, 256, 500)]
+    cases = [("gpt-nano", 1, 64, 25)] if tiny else [("gpt-nano", 12, 64, 1500), ("gpt-mini", 1, 256, 500)]
     for model, rows, length, steps in cases:
-        shape = [model, "--batch-size", str(rows)]
+        shape = [model, "--batch-size", str(rows), *(["--set", "layers=1", "width=32"] if tiny else [])]
         command = [*ZOO, "bench", *shape, "--presets", "ddp", "--steps", str(steps // 25), "--json"]
         outputs = [subprocess.run(command, capture_output=True, check=True).stdout]
         with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 Nothing under released/ is ever edited. support/releases.py says how a release is recorded.
 """
 
+import collections
 import json
 import shutil
 from pathlib import Path
@@ -34,15 +35,20 @@ SLOW = {
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
-def each(name, section=None):
-    """A case for each release and each key of one of its records."""
-    cases = []
+def stored_cases():
     for release in RELEASES:
-        content = recorded(release, name)
-        for key, value in (content[section] if section else content).items():
-            marks = [pytest.mark.slow] if key in SLOW.get(release.name, ()) else []
-            cases.append(pytest.param(release, key, value, id=f"{release.name}-{key}", marks=marks))
-    return pytest.mark.parametrize(("release", "name", "expected"), cases)
+        for name, expected in recorded(release, "results").items():
+            marks = [pytest.mark.slow] if name in SLOW.get(release.name, ()) else []
+            yield pytest.param(release, name, expected, id=f"{release.name}-{name}", marks=marks)
+
+
+def each_name(section):
+    """A case for each model, with what every release has recorded of it."""
+    records = collections.defaultdict(list)
+    for release in RELEASES:
+        for name, expected in recorded(release, "interface")[section].items():
+            records[name].append(expected)
+    return pytest.mark.parametrize(("name", "records"), records.items(), ids=records)
 
 
 @pytest.fixture
@@ -80,7 +86,7 @@ def state_at_the_first_step(name):
     return seen
 
 
-@each("results")
+@pytest.mark.parametrize(("release", "name", "expected"), list(stored_cases()))
 @pytest.mark.filterwarnings("always")
 def test_a_stored_run_opens_and_goes_on(release, name, expected, stored, capsys):
     run = f"runs/{name}" if "losses" in expected else name
@@ -161,13 +167,16 @@ def test_every_preset_is_still_there(release):
     assert set(recorded(release, "interface")["presets"]) <= set(zoo.list_presets())
 
 
-@each("interface", "models")
-def test_a_named_model_keeps_its_config_and_its_parameters(release, name, expected):
+@each_name("models")
+def test_a_named_model_keeps_its_config_and_its_parameters(name, records):
     now = json.loads(json.dumps(releases.named_model(name)))
-    assert {key: now["config"][key] for key in expected["config"]} == expected["config"]
-    assert now["parameters"] == expected["parameters"]
+    for expected in records:
+        assert {key: now["config"][key] for key in expected["config"]} == expected["config"]
+        assert now["parameters"] == expected["parameters"]
 
 
-@each("interface", "initial_weights")
-def test_a_seed_gives_the_same_initial_weights(release, name, expected):
-    assert releases.initial_weights(name) == pytest.approx(expected, abs=1e-5)
+@each_name("initial_weights")
+def test_a_seed_gives_the_same_initial_weights(name, records):
+    now = releases.initial_weights(name)
+    for expected in records:
+        assert now == pytest.approx(expected, abs=1e-5)

@@ -23,7 +23,6 @@ RUNS = {
     "growth.py --tiny": r"metrics_uploads +200",
     "harness.py letters --model EleutherAI/pythia-70m --rounds 1 --batch-sizes 4": r"letters: .* speed ratio",
     "images.py --cases small --rounds 1": r"processes .* images/s",
-    "kills.py --kills 1 --simulate 1": r"bit for bit",
     "logits.py CORPUS MODEL": r"less the target's \| \d",
     "overheads.py answers --tiny": r"zoo list: \d",
     "overheads.py start --tiny": r"gpt-nano: .* ratio",
@@ -46,10 +45,12 @@ RUNS = {
     "windows.py --length 256 --window 32 --heads 1 --head-dim 8 --rounds 1": r"tiled: .* ratio",
 }
 PARTS_OF_OTHERS = {"contender.py", "plain_nnx.py", "plain_torch.py"}
+RUN_ELSEWHERE = {"kills.py"}  # by the test of a run that is killed
 
 
 def test_every_benchmark_is_listed():
-    assert {command.split()[0] for command in RUNS} | PARTS_OF_OTHERS == {x.name for x in BENCHMARKS.glob("*.py")}
+    listed = {command.split()[0] for command in RUNS}
+    assert listed | PARTS_OF_OTHERS | RUN_ELSEWHERE == {x.name for x in BENCHMARKS.glob("*.py")}
 
 
 @pytest.mark.slow

@@ -20,8 +20,8 @@ def words(tmp_path):
 
 @pytest.mark.slow
 def test_the_command_prepares_a_folder_that_a_run_reads_with_its_tokenizer_and_splits(tmp_path, words, capsys):
-    for name, count in {"train": 100, "validation": 7, "test": 1}.items():
-        write(tmp_path / f"src/{name}-00000.jsonl", jsonl(["a b a"] * count))
+    for name, texts in {"train": ["a b a"] * 100, "validation": ["b a b"] * 7, "test": ["b b b"]}.items():
+        write(tmp_path / f"src/{name}-00000.jsonl", jsonl(texts))
     out = str(tmp_path / "out")
     assert main(["prepare", str(tmp_path / "src"), "--out", out, "--tokenizer", str(words), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -19,15 +19,24 @@ PAGES = {
     "hooks.md": "page",
 }
 SHORTER = {r"--simulate \d+": "", r"(--steps |steps=|every\(|range\()(\d)00+": r"\1\2", r"--steps \d0\b": "--steps 1"}
-RUN_ELSEWHERE = ("own-model.md", "changing-models.md", "hooks.md")  # today's, with checks of what they give
+RUN_ELSEWHERE = (
+    "README.md",
+    "own-model.md",
+    "changing-models.md",
+    "hooks.md",
+)  # today's, with checks of what they give
+
+
+def program_of(manual, page):
+    return manual[page]["python"], [] if page == "README.md" else manual[page]["sh"]
 
 
 def programs():
     today = pages.code_of_all(pages.DOCS.parent)
-    seen = [(today[page]["python"], today[page]["sh"]) for page in RUN_ELSEWHERE]
+    seen = [program_of(today, page) for page in RUN_ELSEWHERE]
     for name, manual in {"today": today, **{x.name: recorded(x, "docs") for x in RELEASES}}.items():
         for page in PAGES.keys() & manual.keys():
-            program = manual[page]["python"], [] if page == "README.md" else manual[page]["sh"]
+            program = program_of(manual, page)
             if program not in seen:
                 seen.append(program)
                 yield pytest.param(PAGES[page], *program, id=f"{name}-{page}")

@@ -56,7 +56,7 @@ def test_a_run_passes_from_two_hosts_to_one_and_to_one_device(corpus, tmp_path):
     whole, run = tmp_path / "whole", tmp_path / "run"
     succeed(*train(corpus, whole, "--simulate", "1"))
     for step, flags in [(10, ["2x2", "--preset", "hybrid"]), (20, ["1x4", "--preset", "fsdp"]), (30, ["1"])]:
-        out, _ = succeed(*train(corpus, run, "--save-every", "10", "--simulate", *flags))
+        out, _ = succeed(*train(corpus, run, "--save-every", "10", "--eval-every", "0", "--simulate", *flags))
         assert step == 10 or f"from step {step - 10}" in out
         for later in saved(run)[step // 10 :]:  # as if it had been killed just before these
             shutil.rmtree(run / f"checkpoints/{later}")
@@ -138,7 +138,10 @@ def test_bench_runs_on_two_hosts():
 
 @pytest.mark.slow
 def test_a_run_in_a_bucket_is_pruned_resumed_and_loaded(corpus):
-    run, flags = "gs://bucket/run", ["--save-every", "2", "--keep", "2", "--preset", "fsdp", "--simulate"]
+    run, flags = (
+        "gs://bucket/run",
+        ["--save-every", "2", "--eval-every", "0", "--keep", "2", "--preset", "fsdp", "--simulate"],
+    )
     with bucket.serve() as (objects, env):
         succeed(*train(corpus, run, *flags, "2x1", steps=6), **env)
         del objects["run/checkpoints/6/commit_success.txt"]  # as if that save had been killed

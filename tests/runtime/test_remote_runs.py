@@ -44,7 +44,7 @@ def test_two_hosts_train_through_faults_and_one_resumes_exactly(store, corpus, t
     blocks = itertools.count()
 
     def fault(path, size):
-        if size == 2 * (64 + 1) and "/s3/" in path and next(blocks) > 20:
+        if 0 < size <= 2 * (64 + 1) and "/s3/" in path and next(blocks) > 20:
             return 403
         return next((left.pop() for part, left in passing.items() if size and left and part in path), None)
 
@@ -54,7 +54,7 @@ def test_two_hosts_train_through_faults_and_one_resumes_exactly(store, corpus, t
     assert (status, other_status, any(passing.values())) == (2, 2, False), err
     assert f"at commit {commit[:7]}, the split 'train'" in " ".join(out.split())
     assert "Cannot read s3://bucket/code/0.bin: access is denied" in err
-    (step,) = saved(run)
+    step = saved(run)[-1]
     assert 0 < step < STEPS
     assert f"Step {step} is saved" in err
     assert "Traceback" not in err

@@ -45,7 +45,8 @@ def test_weights_are_born_split(preset, parts):
 @pytest.mark.slow
 def test_zero2_accumulates_shards_where_zero1_accumulates_whole_gradients():
     gradient_bytes = 4 * zoo.layout_of(abstract()).parameters
-    assert scratch("zero2", 4) < scratch("zero1", 4) - gradient_bytes / 2
+    # Scanned, because with unrolled layers the CPU's scheduler puts all of a microbatch's reductions last.
+    assert scratch("zero2", 4, scan=True) < scratch("zero1", 4, scan=True) - gradient_bytes / 2
 
 
 def test_fsdp_never_holds_the_whole_model():
