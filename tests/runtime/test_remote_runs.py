@@ -39,6 +39,7 @@ def test_two_hosts_train_through_faults_and_one_resumes_exactly(store, corpus, t
     flags = ["--data", *data, "--val-data", "s3://bucket/held", "--tokenizer", "bytes", "--steps", STEPS]
     run = tmp_path / "run"
     command = [*ZOO, "train", "gpt-nano", *SMALL, *flags, "--out", run, "--preset", "fsdp"]
+    command += ["--eval-every", "0", "--save-every", "0"]
 
     passing = {part: [stores.CUT, 503] for part in ("/o/web", "/s3/", "train.parquet")}
     blocks = itertools.count()
@@ -54,7 +55,7 @@ def test_two_hosts_train_through_faults_and_one_resumes_exactly(store, corpus, t
     assert (status, other_status, any(passing.values())) == (2, 2, False), err
     assert f"at commit {commit[:7]}, the split 'train'" in " ".join(out.split())
     assert "Cannot read s3://bucket/code/0.bin: access is denied" in err
-    step = saved(run)[-1]
+    (step,) = saved(run)
     assert 0 < step < STEPS
     assert f"Step {step} is saved" in err
     assert "Traceback" not in err
