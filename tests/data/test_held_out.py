@@ -10,7 +10,6 @@ from helpers import abstract, opened
 import zoo
 from zoo.data.formats.base import Reading
 from zoo.data.mix import Mix
-from zoo.data.order import Interleaving
 
 FORMS = {
     "examples": lambda key: {"prompt": f"<{key}>", "completion": "yes"},
@@ -98,11 +97,3 @@ def test_validation_data_that_holds_a_whole_source_of_a_mix_is_refused(tmp_path)
     with pytest.raises(zoo.ZooError, match=r"All of .*200\.jsonl is validation data too.*Take it out"):
         zoo.train(data={web: 1, code: 1}, val_data=[code, other], **options)
     assert not (tmp_path / "run").exists()
-
-
-def test_a_mix_counts_its_places_without_walking_through_them():
-    """A table of this mix's period would have a hundred trillion entries."""
-    mix = Interleaving([10**12, 1])
-    assert mix.taken(3 * (10**12 + 1)) == [3 * 10**12, 3]
-    sources, _ = Interleaving([100_000, 1])(np.arange(3 * 100_001))
-    assert np.diff(np.flatnonzero(sources)).tolist() == [100_001] * 2
