@@ -89,12 +89,12 @@ def held_out(hashes: np.ndarray, labels: np.ndarray) -> np.ndarray:
     if len(hashes) < ONE_IN:
         return np.zeros(len(hashes), bool)
     distinct, ranks, class_sizes = _ranked_in_classes(hashes, labels)
-    may_validate = ~np.isin(distinct, distinct[ranks >= class_sizes // 2])
+    may_validate = ~is_among(distinct, distinct[ranks >= class_sizes // 2])
     is_drawn = (distinct < 2**64 // ONE_IN) | ((ranks == 0) & (class_sizes >= ONE_IN))
     chosen = distinct[may_validate & is_drawn]
     if not len(chosen):
         chosen = np.sort(distinct[may_validate])[:1]
-    return np.isin(hashes, chosen)
+    return is_among(hashes, chosen)
 
 
 def _ranked_in_classes(hashes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -105,3 +105,7 @@ def _ranked_in_classes(hashes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarr
     is_new = np.append(True, (hashes[1:] != hashes[:-1]) | (labels[1:] != labels[:-1]))
     _, starts, sizes = np.unique(labels[is_new], return_index=True, return_counts=True)
     return hashes[is_new], np.arange(is_new.sum()) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
+
+
+def is_among(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.isin(hashes, others, kind="sort")  # NumPy 2.0's other way overflows on uint64

@@ -119,7 +119,7 @@ class ImageSet:
 
     def _without_copies_of(self, validating: np.ndarray) -> "ImageSet":
         """Without the training images that have one of these hashes."""
-        is_copy = ~self.held_out & np.isin(self.hashes, validating)
+        is_copy = ~self.held_out & image_hashes.is_among(self.hashes, validating)
         emptied = np.setdiff1d(self.labels[is_copy], self.labels[~self.held_out & ~is_copy])
         rest = self._only(~is_copy, "training images that also validate")
         return dataclasses.replace(rest, emptied=[*self.emptied, *(self.classes[label] for label in emptied)])

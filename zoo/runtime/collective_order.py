@@ -19,7 +19,7 @@ from google.protobuf import descriptor_pb2, message_factory
 from jax._src import cache_key
 from jax.extend.xla import PipelineStage, register_hlo_module_transformation
 
-NAME = "zoo-collective-order-2"  # a part of the persistent cache's keys: a changed pass needs a new number
+NAME = "zoo-collective-order-3"  # a part of the persistent cache's keys: a changed pass needs a new number
 COLLECTIVES = {"all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute", "reduce-scatter"}
 
 # JAX hands over an HloModuleProto, but has no class for it. These are the fields that the pass touches, by their
@@ -92,19 +92,40 @@ def _ordered(serialized: bytes) -> bytes | None:
 
     if len(computations) == len(module.computations):
         return None
-    _keep_signature(next(each for each in computations if each.id == module.entry_id), module.signature)
+    entry = next(each for each in computations if each.id == module.entry_id)
+    _keep_memory_kinds(entry, sequences[entry.id], module.signature)
     del module.computations[:]
     module.computations.extend(computations)
     return module.SerializeToString()
 
 
-def _keep_signature(entry: Any, signature: Any) -> None:
-    """XLA takes the new one from these instructions, which do not say that an array is in the host's memory."""
-    for instruction in entry.instructions:
-        if instruction.opcode == "parameter":
-            instruction.shape.CopyFrom(signature.parameters[instruction.parameter_number])
-        if instruction.id == entry.root_id:
+def _keep_memory_kinds(entry: Any, sequence: Any, signature: Any) -> None:
+    """XLA takes the new signature from the parameters and the root, which do not say that an array is on the host.
+
+    Values that share a buffer must be of one kind, so such an array is copied on its way in and on its way out.
+    """
+    by_id = {instruction.id: instruction for instruction in entry.instructions}
+    ids = itertools.count(max(by_id) + 1)
+    del entry.instructions[:]
+    add = functools.partial(_add, entry, ids)
+    for instruction in (by_id[id] for id in sequence):
+        number = instruction.parameter_number
+        if instruction.opcode == "parameter" and instruction.shape.layout != signature.parameters[number].layout:
+            on_host = entry.instructions.add()
+            on_host.CopyFrom(instruction)
+            on_host.id = next(ids)
+            on_host.shape.CopyFrom(signature.parameters[number])
+            add("copy", instruction.shape, [on_host]).id = instruction.id
+            continue
+        if instruction.id == entry.root_id and instruction.opcode == "tuple":
+            for index, shape in enumerate(signature.result.tuple_shapes):
+                if instruction.shape.tuple_shapes[index].layout != shape.layout:
+                    instruction.operand_ids[index] = add("copy", shape, [by_id[instruction.operand_ids[index]]]).id
             instruction.shape.CopyFrom(signature.result)
+        entry.instructions.append(instruction)
+        if instruction.id == entry.root_id and instruction.shape.layout != signature.result.layout:
+            entry.root_id = add("copy", signature.result, [instruction]).id
+    sequence[:] = [instruction.id for instruction in entry.instructions]
 
 
 def _pass_baton(computation: Any, sequence: Any, turns: set[int], new_ids: Iterator[int]) -> list[Any]:
