@@ -27,10 +27,7 @@ READ_OTHERWISE = {
     "40ba1b4": {"experts", "mixer", "bos", "lora"},
     "76b3897": {"experts", "mixer", "lora", "chats", "pairs", "mix", "bucket"},
 }
-SLOW = {
-    "40ba1b4": {"experts", "mixer", "imported"},
-    "76b3897": {"dropout", "experts", "mixer", "muon", "bfloat16", "bos", "lora", "imported", "targets", "live_vit"},
-}
+FAST = {"40ba1b4": {"dropout", "bos"}, "76b3897": {"chats", "bucket", "dpo_lora", "loader"}}
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
@@ -38,7 +35,7 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: 
 def stored_cases():
     for release in RELEASES:
         for name, expected in recorded(release, "results").items():
-            marks = [pytest.mark.slow] if name in SLOW.get(release.name, ()) else []
+            marks = [pytest.mark.slow] if "losses" in expected and name not in FAST[release.name] else []
             yield pytest.param(release, name, expected, id=f"{release.name}-{name}", marks=marks)
 
 

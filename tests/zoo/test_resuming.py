@@ -55,7 +55,8 @@ def test_a_run_resumes_when_the_weights_that_it_began_with_are_gone(source, corp
     assert [row["loss"] for row in metrics(out)] == losses
 
 
-@pytest.mark.parametrize("objective", ["dpo", pytest.param("distill", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["dpo", "distill"])
 def test_a_run_resumes_when_it_is_moved_with_its_source_which_has_gone_on(source, corpus, tmp_path, objective):
     pairs = ({"prompt": f"{n}:", "chosen": "cat", "rejected": "heron"} for n in range(100))
     data = write_records(tmp_path / "pairs.jsonl", pairs) if objective == "dpo" else corpus
@@ -73,6 +74,7 @@ def test_a_run_resumes_when_it_is_moved_with_its_source_which_has_gone_on(source
     assert [row["loss"] for row in metrics(moved / "run")] == losses
 
 
+@pytest.mark.slow
 def test_a_new_run_on_a_loader_starts_a_second_time(corpus, tmp_path):
     for steps in (1, 2):
         batches = [make_batch(8, vocab=256)]
