@@ -80,15 +80,14 @@ class Splits:
         boundary = len(self.train)
         stops = np.cumsum(lengths)
         starts = stops - lengths
-        validating = np.clip(stops - boundary, 0, lengths)
-        training = [path for path, start in zip(paths, starts, strict=True) if start < boundary]
-        tails = np.zeros(len(paths), np.int64)
-        for is_whole in (False, True):  # at most one file validates in part
-            chosen = np.flatnonzero((validating > 0) & ((starts >= boundary) == is_whole))
-            originals = [paths[index] for index in chosen.tolist()]
-            copies = copies_among([path for path in training if is_whole or path not in originals], originals)
-            tails[[path in copies for path in paths]] = WHOLE if is_whole else validating[chosen].sum()
-        left_out = Spans(np.maximum(starts, stops - tails), np.minimum(stops, boundary))
+        training = paths[: int(np.count_nonzero(starts < boundary))]
+        tails = dict.fromkeys(copies_among(training, paths[len(training) :]), WHOLE)
+        if training and (tail := int(stops[len(training) - 1]) - boundary):  # the last of them validates in part
+            *earlier, last = training
+            copies = copies_among([path for path in earlier if path != last], [last])
+            tails = {**dict.fromkeys(copies, tail), **tails}
+        firsts = np.maximum(starts, stops - [tails.get(path, 0) for path in paths])
+        left_out = Spans(firsts, np.minimum(stops, boundary))
         return dataclasses.replace(self, train=left_out.others(boundary), copies=len(left_out))
 
     def origin(self, split: str, files: Mapping[str, Sequence[str]] | None) -> str:
